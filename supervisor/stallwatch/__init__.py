@@ -1,0 +1,1 @@
+"""A supervisor for unattended training jobs."""

@@ -1,0 +1,3 @@
+from stallwatch.cli.main import main
+
+main()

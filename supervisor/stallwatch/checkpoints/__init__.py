@@ -1,0 +1,1 @@
+"""Finds checkpoints, proves them whole, and moves torn ones aside."""

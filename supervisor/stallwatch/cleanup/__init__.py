@@ -1,0 +1,1 @@
+"""Removes leftovers that are provably dead."""

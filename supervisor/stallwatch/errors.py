@@ -1,0 +1,15 @@
+"""Errors that are shown to the user as one message, with no traceback."""
+
+
+class StallwatchError(Exception):
+    """stallwatch cannot do what was asked. The message names the cause."""
+
+    exit_status = 125
+
+
+class CommandNotRunnable(StallwatchError):
+    exit_status = 126
+
+
+class CommandNotFound(StallwatchError):
+    exit_status = 127

@@ -1,0 +1,1 @@
+"""Pure decisions: is the job stalled, and what happens next?"""

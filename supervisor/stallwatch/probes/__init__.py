@@ -1,0 +1,1 @@
+"""Processes, stacks and GPUs in, a plain snapshot out."""
