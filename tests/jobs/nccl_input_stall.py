@@ -12,8 +12,8 @@ rank = int(os.environ["RANK"])
 os.environ["NCCL_HOSTID"] = f"host{rank}"
 os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 os.environ["NCCL_IB_DISABLE"] = "1"
-import torch
-import torch.distributed as dist
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
 
 torch.cuda.set_device(0)
 dist.init_process_group("nccl", timeout=timedelta(seconds=300))

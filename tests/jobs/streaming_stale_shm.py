@@ -33,7 +33,7 @@ dist.barrier()
 
 dataset = StreamingDataset(local=f"{out}/data", batch_size=4)
 print(f"rank {rank} starts training with prefix {dataset._shm_prefix_int}", flush=True)
-for step, batch in enumerate(DataLoader(dataset, batch_size=4, num_workers=1), 1):
+for step, _batch in enumerate(DataLoader(dataset, batch_size=4, num_workers=1), 1):
     dist.barrier()
     if rank == 0:
         print(f"step {step}/20", flush=True)

@@ -26,9 +26,9 @@ args = parser.parse_args()
 
 class FaultyTrainer(Trainer):
     def _save_rng_state(self, output_dir):
-        if not args.no_fault and self.state.global_step == 10 and first_time(args.output_dir):
-            if dist.get_rank() == 0:
-                dist.all_reduce(torch.zeros(3))
+        fault = not args.no_fault and self.state.global_step == 10 and first_time(args.output_dir)
+        if fault and dist.get_rank() == 0:
+            dist.all_reduce(torch.zeros(3))
         super()._save_rng_state(output_dir)
 
 
