@@ -58,3 +58,5 @@ class Diagnosis(Struct, omit_defaults=True):
     transient: bool = False  # even before the first step, a plain restart may well get past it
     loading_checkpoint: bool = False  # it failed while it read a checkpoint
     remedies: list[Remedy] = []
+    failed_builds: list[str] = []  # names or folders of the extensions whose build or load failed
+    signalled: bool = False  # the launcher says that it was itself told to stop, from outside
