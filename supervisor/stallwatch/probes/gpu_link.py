@@ -1,0 +1,135 @@
+"""The supervisor's end of the pipe to `gpu_nvml.py`: at most one such process, and no wait without a limit."""
+
+import importlib.util
+import os
+import select
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+
+from stallwatch.probes.gpu_survey import Survey
+
+PROGRAM = Path(__file__).with_name("gpu_nvml.py")
+
+
+def driver_present() -> bool:
+    """Told without loading anything. A driver that is not loaded yet may be by the next call."""
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    libraries = [f"{folder}/libnvidia-ml.so.1" for folder in folders if folder]
+    return any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg", *libraries]))
+
+
+class NvmlLink:
+    """Safe to call from several threads."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience  # how long an answer may take, and how long to rest after a failure
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._asked_at: float | None = None  # of the question that has no answer yet
+        self._received = b""
+        self._failure: Survey | None = None
+        self._retry_at = 0.0
+        self._closed = False
+
+    @property
+    def pid(self) -> int | None:
+        process = self._process
+        return process.pid if process and process.returncode is None else None
+
+    def survey(self, pids: Collection[int], timeout: float) -> Survey:
+        deadline = time.monotonic() + timeout
+        if not self._lock.acquire(timeout=max(timeout, 0)):
+            return Survey(problem="NVML is busy with an earlier query")
+        try:
+            return self._survey(pids, deadline)
+        except (OSError, EOFError, msgspec.DecodeError) as error:
+            return self._fail(f"the NVML reader failed: {error}")
+        finally:
+            if self._closed:
+                self._end_process()
+            self._lock.release()
+
+    def close(self) -> None:
+        self._closed = True
+        if process := self._process:
+            process.kill()
+        if self._lock.acquire(blocking=False):  # else the query under way tidies up
+            self._end_process()
+            self._lock.release()
+
+    def _survey(self, pids: Collection[int], deadline: float) -> Survey:
+        if self._closed:
+            return Survey(problem="the GPU probe is closed")
+        if self._failure:
+            # One that is stuck in the driver outlives SIGKILL, and a second would only join it.
+            if time.monotonic() < self._retry_at or (self._process and self._process.poll() is None):
+                return self._failure
+            self._process = self._failure = None
+        if not self._process:
+            if not driver_present():
+                return Survey(problem="no NVIDIA driver")
+            self._process = _start()
+        # A late answer is about an earlier moment: drop it, and ask again.
+        if self._asked_at is not None and (late := self._receive(self._process, deadline)).problem:
+            return late
+        assert self._process.stdin
+        self._asked_at = time.monotonic()
+        self._process.stdin.write(msgspec.json.encode(sorted(pids)) + b"\n")
+        return self._receive(self._process, deadline)
+
+    def _receive(self, process: "subprocess.Popen[bytes]", deadline: float) -> Survey:
+        assert process.stdout and self._asked_at is not None
+        poller = select.poll()
+        poller.register(process.stdout, select.POLLIN)
+        while not self._received.endswith(b"\n"):
+            if not poller.poll(max(deadline - time.monotonic(), 0) * 1000):
+                waited = time.monotonic() - self._asked_at
+                problem = f"NVML did not answer within {waited:.1f} s"
+                return self._fail(problem) if waited > self._patience else Survey(problem=problem)
+            if not (chunk := process.stdout.read(1 << 16)):
+                raise EOFError("it ended without an answer")
+            self._received += chunk
+        survey = msgspec.json.decode(self._received, type=Survey)
+        self._received, self._asked_at = b"", None
+        return self._fail(survey.problem) if survey.problem else survey
+
+    def _fail(self, problem: str) -> Survey:
+        self._end_process()
+        self._failure = Survey(problem=problem)
+        self._retry_at = time.monotonic() + self._patience
+        return self._failure
+
+    def _end_process(self) -> None:
+        self._received, self._asked_at = b"", None
+        if process := self._process:
+            process.kill()
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                pipe.close()
+            try:
+                process.wait(0.2)
+            except subprocess.TimeoutExpired:
+                return
+            self._process = None
+
+
+def _start() -> "subprocess.Popen[bytes]":
+    found = importlib.util.find_spec("pynvml")
+    if not found or not found.origin:
+        raise FileNotFoundError("nvidia-ml-py is not installed")
+    folder = Path(found.origin).parents[1 if found.submodule_search_locations else 0]
+    # It shares no stream, folder or session with us: if it is left behind, nothing waits for it.
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", PROGRAM, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        cwd="/",
+        start_new_session=True,
+    )
