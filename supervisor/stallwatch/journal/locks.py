@@ -1,0 +1,45 @@
+"""The two locks of a state directory. The kernel drops each when its holder dies, so neither can go stale."""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from stallwatch.errors import StallwatchError
+
+SUPERVISOR_LOCK = "supervisor.lock"
+JOB_LOCK = "job.lock"  # held by the relay, which lives as long as the job
+
+_PATIENCE_SECONDS = 0.5  # `is_held` takes the lock for an instant
+
+
+def acquire(path: Path) -> int | None:
+    """A descriptor that holds the lock, or None if another process does."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    except OSError as error:
+        raise StallwatchError(f"cannot write in the state directory {path.parent}: {error.strerror}") from error
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return descriptor
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                os.close(descriptor)
+                return None
+            time.sleep(0.02)
+        except OSError as error:
+            os.close(descriptor)
+            raise StallwatchError(
+                f"cannot lock {path}: {error.strerror}; give a --state-dir on a file system that has flock"
+            ) from error
+
+
+def is_held(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,75 @@
+"""Where state directories are."""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from stallwatch.errors import StallwatchError
+from stallwatch.journal.store import JOURNAL, read_run
+
+_LINK_PREFIX = "at-"
+
+
+def identity_of(command: Sequence[str], cwd: str) -> str:
+    return hashlib.sha256(os.fsencode("\0".join([cwd, *command]))).hexdigest()[:12]
+
+
+def state_home() -> Path:
+    """The folder of default state directories: the XDG one, or a private temporary one if that is not writable."""
+    preferred = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "stallwatch")
+    with contextlib.suppress(OSError):
+        preferred.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(preferred, os.W_OK):
+            return preferred.absolute()
+    fallback = Path(tempfile.gettempdir(), f"stallwatch-{os.geteuid()}")
+    with contextlib.suppress(OSError):
+        fallback.mkdir(mode=0o700, exist_ok=True)
+        found = fallback.lstat()
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid():
+            return fallback
+    raise StallwatchError(f"neither {preferred} nor {fallback} can hold state; set XDG_STATE_HOME or give --state-dir")
+
+
+def default_state_dir(command: Sequence[str], cwd: str) -> Path:
+    script = next((part for part in command if part.endswith((".py", ".sh"))), command[0])
+    name = re.sub(r"[^\w.]+", "_", Path(script).stem, flags=re.ASCII)[:40]
+    if job := os.environ.get("SLURM_JOB_ID"):
+        # Each task of an array has an id of its own, and a requeue keeps it.
+        name = f"slurm{re.sub(r'[^0-9]', '', job)}-{name}"
+    return state_home() / f"{name}-{identity_of(command, cwd)}"
+
+
+def register(state_dir: Path) -> None:
+    """Let `status` and `report` find a state directory that lies elsewhere."""
+    with contextlib.suppress(OSError, StallwatchError):
+        home = state_home()
+        for link in home.glob(f"{_LINK_PREFIX}*"):
+            if link.is_symlink() and not link.exists():
+                link.unlink()
+        if state_dir.parent != home:
+            (home / f"{_LINK_PREFIX}{identity_of([], str(state_dir))}").symlink_to(state_dir)
+
+
+def known_state_dirs() -> list[Path]:
+    """The user's runs, the most recently written first."""
+    written = {}
+    for entry in state_home().iterdir():
+        with contextlib.suppress(OSError):
+            written[entry.resolve()] = (entry / JOURNAL).stat().st_mtime
+    return sorted(written, key=written.__getitem__, reverse=True)
+
+
+def resolve_state_dir(given: str | None) -> Path:
+    """The given directory, or else that of the newest run started from the current folder."""
+    if given is not None:
+        return Path(given).absolute()
+    for state_dir in known_state_dirs():
+        with contextlib.suppress(StallwatchError):
+            if read_run(state_dir).cwd == os.getcwd():
+                return state_dir
+    raise StallwatchError(f"no run was started from {os.getcwd()}; name a state directory (see `stallwatch status`)")

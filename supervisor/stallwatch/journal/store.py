@@ -1,0 +1,79 @@
+"""Reads a state directory, and writes its files so that a crash leaves either the old or the new."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import msgspec
+
+from stallwatch.errors import StallwatchError
+from stallwatch.journal.locks import JOB_LOCK, SUPERVISOR_LOCK, is_held
+from stallwatch.journal.records import FORMAT_VERSION, Live, Run
+
+JOURNAL = "run.json"
+LIVE = "live.json"
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+def load_run(state_dir: Path) -> Run | None:
+    """The journal as it was stored, or None if there is none."""
+    path = state_dir / JOURNAL
+    try:
+        content = path.read_bytes()
+        version = msgspec.json.decode(content, type=_Header).version
+        if version > FORMAT_VERSION:
+            raise StallwatchError(f"{path} has format {version}; this stallwatch reads up to {FORMAT_VERSION}. Upgrade")
+        run = msgspec.json.decode(content, type=Run)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise StallwatchError(f"cannot read {path}: {error.strerror}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StallwatchError(f"{path} is damaged, or not stallwatch's ({error}); it was left as it is") from error
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+        live = msgspec.json.decode((state_dir / LIVE).read_bytes(), type=Live)
+        run.live = max(run.live, live, key=lambda candidate: candidate.updated)
+    return run
+
+
+def read_run(state_dir: Path) -> Run:
+    """The run as it stands now: a journal says `running` also when its writer was killed."""
+    supervised = is_held(state_dir / SUPERVISOR_LOCK)
+    run = load_run(state_dir)
+    if run is None:
+        raise StallwatchError(f"{state_dir} is not a state directory: it has no {JOURNAL}")
+    if run.outcome == "running" and not supervised and not is_held(state_dir / SUPERVISOR_LOCK):
+        run.supervisor_pid = None
+        if not is_held(state_dir / JOB_LOCK):
+            run.outcome = "interrupted"
+    return run
+
+
+def encode(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        # File names and arguments need not be UTF-8, and JSON must be.
+        return msgspec.json.encode(_escaped(msgspec.to_builtins(value)))
+
+
+def _escaped(value: object) -> object:
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(item) for key, item in value.items()}
+    return [_escaped(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def write_privately(path: Path, content: bytes, durable: bool = False) -> None:
+    """Replace a file in one step, readable by its owner alone."""
+    draft = path.with_name(f".{path.name}.new")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
+        file.write(content)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    draft.replace(path)

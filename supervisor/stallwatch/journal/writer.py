@@ -1,0 +1,132 @@
+"""Keeps the journal of the run that this process supervises. A slow, full or lost disk costs only the record."""
+
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from stallwatch.errors import StallwatchError
+from stallwatch.journal import locks
+from stallwatch.journal.records import FORMAT_VERSION, Attempt, Incident, Run
+from stallwatch.journal.store import JOURNAL, LIVE, encode, load_run, write_privately
+
+KEPT_RECORDS = 100
+KEPT_CAPTURES = 20
+KEPT_RUNS = 10
+TIMELINE_POINTS = 400
+
+_CAPTURES = "incidents"
+_EARLIER_RUNS = "earlier-runs"
+
+
+class Journal:
+    """Holds the state directory's lock, and writes on a thread of its own."""
+
+    def __init__(self, state_dir: Path, fresh: Run, warn: Callable[[str], None]) -> None:
+        """Continue the directory's unfinished run, or else begin `fresh`."""
+        self.state_dir = state_dir
+        self._warn = warn
+        self._pending: dict[str, Callable[[], None]] = {}
+        self._changed = threading.Condition()
+        self._writing = False
+        self._failing = False
+        try:
+            state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = locks.acquire(state_dir / locks.SUPERVISOR_LOCK)
+            stored = load_run(state_dir)
+            if self._lock is None:
+                holder = f" (pid {stored.supervisor_pid} on {stored.host})" if stored else ""
+                raise StallwatchError(
+                    f"{state_dir} is in use by another stallwatch{holder}; to run a second job, give it a --state-dir"
+                )
+            if stored and stored.outcome not in ("running", "interrupted"):
+                self._archive()
+                stored = None
+        except OSError as error:
+            raise StallwatchError(f"cannot use {state_dir} as the state directory: {error.strerror}") from error
+        self.run = stored or fresh
+        self.run.version = FORMAT_VERSION
+        threading.Thread(target=self._write_forever, name="journal", daemon=True).start()
+
+    def add_attempt(self, attempt: Attempt) -> None:
+        self.run.attempt_count += 1
+        self.run.attempts = [*self.run.attempts, attempt][-KEPT_RECORDS:]
+
+    def add_incident(self, incident: Incident, files: Mapping[str, bytes]) -> None:
+        self.run.incident_count += 1
+        self.run.incidents = [*self.run.incidents, incident][-KEPT_RECORDS:]
+        incident.capture = f"{_CAPTURES}/{incident.number:04}"
+        # The first capture stays too: it often shows the cause, and the later ones its effects.
+        for old in [other for other in self.run.incidents if other.capture][1 : 1 - KEPT_CAPTURES]:
+            old.capture = None
+        kept = {Path(other.capture).name for other in self.run.incidents if other.capture}
+        self._submit(incident.capture, partial(self._write_capture, incident.capture, files, kept))
+
+    def save(self) -> None:
+        self._submit(JOURNAL, partial(write_privately, self.state_dir / JOURNAL, encode(self.run), durable=True))
+
+    def save_live(self) -> None:
+        self._submit(LIVE, partial(write_privately, self.state_dir / LIVE, encode(self.run.live)))
+
+    def flush(self, timeout: float = 5.0) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._pending and not self._writing, timeout)
+
+    def _submit(self, key: str, write: Callable[[], None]) -> None:
+        with self._changed:
+            self._pending[key] = write
+            self._changed.notify_all()
+
+    def _write_forever(self) -> None:
+        while True:
+            with self._changed:
+                self._writing = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._pending)
+                key = next(iter(self._pending))
+                write = self._pending.pop(key)
+                self._writing = True
+            try:
+                write()
+                self._failing = self._failing and key != JOURNAL
+            except OSError as error:
+                if not self._failing:
+                    self._warn(f"cannot write in {self.state_dir} ({error.strerror}); supervision goes on unrecorded")
+                self._failing = True
+
+    def _write_capture(self, name: str, files: Mapping[str, bytes], kept: set[str]) -> None:
+        folder = self.state_dir / name
+        folder.parent.mkdir(mode=0o700, exist_ok=True)
+        for old in folder.parent.iterdir():
+            if old.name not in kept and old.name.isdigit() and (old / "case.json").exists():
+                shutil.rmtree(old, ignore_errors=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for file, content in files.items():
+            write_privately(folder / file, content)
+
+    def _archive(self) -> None:
+        earlier = self.state_dir / _EARLIER_RUNS
+        earlier.mkdir(mode=0o700, exist_ok=True)
+        numbers = sorted(int(entry.name) for entry in earlier.iterdir() if (entry / JOURNAL).exists())
+        folder = earlier / str(max(numbers, default=0) + 1)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for name in (_CAPTURES, LIVE, JOURNAL):  # the journal last, so that a crash here is finished next time
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(self.state_dir / name, folder / name)
+        for number in numbers[: 1 - KEPT_RUNS]:
+            shutil.rmtree(earlier / str(number), ignore_errors=True)
+
+
+def mark_position(attempt: Attempt, position: int) -> None:
+    """Extend the timeline. Points stay about evenly spaced however long the attempt runs, and the last is current."""
+    points, now = attempt.timeline, time.time()
+    spacing = (now - attempt.started) / TIMELINE_POINTS
+    if len(points) > 1 and points[-1][0] - points[-2][0] < spacing:
+        points.pop()
+    points.append((now, position))
+    if len(points) > TIMELINE_POINTS:
+        points[:-1] = points[:-1:2]
