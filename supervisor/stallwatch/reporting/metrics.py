@@ -1,0 +1,18 @@
+"""Prometheus metrics, read from the run at each scrape. No label holds any of the job's text."""
+
+import threading
+from collections.abc import Callable
+
+from stallwatch.journal.records import Run
+from stallwatch.policy.model import Metrics
+
+
+def serve_metrics(settings: Metrics, current: Callable[[], Run]) -> None:
+    """Serve until the process ends; `current` is called from other threads. Raises OSError if it cannot listen."""
+    if settings.port is None:
+        return
+    from stallwatch.reporting.exporter import Exporter
+
+    server = Exporter(settings.address, settings.port, current)
+    # It is never shut down, so it need not wake to look for that.
+    threading.Thread(target=server.serve_forever, args=(3600,), name="metrics", daemon=True).start()

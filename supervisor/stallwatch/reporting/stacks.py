@@ -1,0 +1,89 @@
+"""Grouped stacks, cut down to the frames that a reader needs."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from stallwatch.diagnosis.findings import Culprit, StackGroup
+from stallwatch.probes.snapshot import Frame
+from stallwatch.reporting.text import count, name_ranks, one_line
+
+_LIBRARY_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3[.\d]*t?)/")
+_MOST_GROUPS = 12
+_MOST_FRAMES = 60
+_INNERMOST_SHOWN = 3  # they say what the thread waits in
+
+
+class Line(NamedTuple):
+    place: str
+    function: str
+    source: str
+    blamed: bool
+    library: bool
+
+
+class Stretch(NamedTuple):
+    """Neighbouring frames. Folded ones are a library's plumbing."""
+
+    lines: list[Line]
+    folded: bool
+
+
+def name_group(group: StackGroup) -> str:
+    ranks = name_ranks(group.ranks)
+    return f"workers of {ranks}" if group.workers else ranks
+
+
+def leading_groups(groups: Sequence[StackGroup]) -> list[StackGroup]:
+    """Culprits first, and no more than a reader can take in."""
+    return sorted(groups, key=lambda group: not group.culprit)[:_MOST_GROUPS]
+
+
+def stretches(group: StackGroup, culprits: Sequence[Culprit]) -> list[Stretch]:
+    """A group's frames, innermost first."""
+    ranks = {*group.ranks, None}
+    sources = {(culprit.file, culprit.line): culprit.source or "" for culprit in culprits if culprit.rank in ranks}
+    blamed = next((frame for frame in group.frames if (frame.file, frame.line) in sources), None)
+    lines = [_line(frame, sources[frame.file, frame.line] if frame is blamed else None) for frame in group.frames]
+    last = len(lines) - 1
+
+    def is_plumbing(depth: int) -> bool:
+        if depth < _INNERMOST_SHOWN or lines[depth].blamed:
+            return False
+        # A library frame stays if the user's code called it.
+        return depth >= _MOST_FRAMES or (lines[depth].library and lines[min(depth + 1, last)].library)
+
+    found = [(folded, [lines[depth] for depth in depths]) for folded, depths in groupby(range(last + 1), is_plumbing)]
+    return [Stretch(members, folded and len(members) > 1) for folded, members in found]
+
+
+def describe_groups(groups: Sequence[StackGroup], culprits: Sequence[Culprit], fold: bool = True) -> list[str]:
+    """One paragraph for each group. An arrow marks the culprit's line."""
+    paragraphs = []
+    for group in leading_groups(groups):
+        heading = name_group(group) + (" (culprit)" if group.culprit else "")
+        lines = [one_line(f"{heading}: {group.doing}" if group.doing else heading)]
+        for stretch in stretches(group, culprits):
+            if stretch.folded and (fold or len(stretch.lines) > _MOST_FRAMES):
+                lines.append(f"     ... {count(len(stretch.lines), 'frame')}")
+                continue
+            for line in stretch.lines:
+                lines.append(f"  {'->' if line.blamed else '  '} {line.place} in {line.function}")
+                if line.source and (line.blamed or not line.library):
+                    lines.append(f"         {line.source}")
+        paragraphs.append("\n".join(lines))
+    if len(groups) > _MOST_GROUPS:
+        paragraphs.append(f"and {count(len(groups) - _MOST_GROUPS, 'more group')}")
+    return paragraphs
+
+
+def _line(frame: Frame, culprit_source: str | None) -> Line:
+    file = _LIBRARY_ROOT.sub("", frame.file, count=1) if frame.file.startswith("/") else frame.file
+    return Line(
+        place=one_line(f"{file}:{frame.line}"),
+        function=one_line(frame.function),
+        source=one_line(frame.source or culprit_source or "", 200),
+        blamed=culprit_source is not None,
+        library=file != frame.file or file.startswith("<frozen"),
+    )

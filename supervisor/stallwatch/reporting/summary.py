@@ -1,0 +1,149 @@
+"""The sentences that every report shares. What is returned here is plain text, safe to print."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from stallwatch.diagnosis.findings import Culprit, Diagnosis
+from stallwatch.journal.records import Incident, Run
+from stallwatch.policy.durations import format_duration
+from stallwatch.reporting.accounting import LOSSES, Account, account_for, last_seen
+from stallwatch.reporting.stacks import describe_groups
+from stallwatch.reporting.text import count, name_ranks, one_line, step_of
+
+_KINDS = {"stall": "Stall", "crash": "Crash", "warning": "Warning", "request": "Capture on request"}
+_OUTCOMES = {"gave-up": "Gave up", "running": "Still running"}
+_MOST_PLACES = 4
+_MOST_PATHS = 3
+
+
+class Fact(NamedTuple):
+    label: str
+    text: str
+
+
+class Place(NamedTuple):
+    """A line of code, and all the culprits that stand at it."""
+
+    who: str
+    code: str
+    source: str
+
+
+def places(culprits: Sequence[Culprit]) -> list[Place]:
+    together: dict[tuple[str | None, int | None, str | None], list[Culprit]] = {}
+    for culprit in culprits:
+        together.setdefault((culprit.file, culprit.line, culprit.function), []).append(culprit)
+    found = []
+    for (file, line, function), members in together.items():
+        who = name_ranks(member.rank for member in members if member.rank is not None)
+        if hosts := sorted({member.host for member in members if member.host}):
+            who += f" on {hosts[0] if len(hosts) == 1 else count(len(hosts), 'host')}"
+        code = (f"{file}:{line}" if line else file) if file else ""
+        if function:
+            code += f" in {function}"
+        found.append(Place(one_line(who), one_line(code), one_line(members[0].source or "", 200)))
+    return found
+
+
+def title(incident: Incident) -> str:
+    """`Stall at step 7/12`."""
+    kind = _KINDS[incident.kind]
+    if incident.kind == "crash" and incident.exit_status is not None:
+        kind += f" with exit status {incident.exit_status}"
+    if incident.step is not None:
+        return f"{kind} at step {step_of(incident.step, incident.total)}"
+    return f"{kind} during start-up" if incident.phase == "startup" else kind
+
+
+def headline(incident: Incident) -> str:
+    return one_line(f"{title(incident)} ({incident.cause}): {incident.summary}")
+
+
+def decision(incident: Incident) -> str:
+    """The action, and its reason."""
+    action: str = incident.action
+    if incident.resumed_from:
+        action += f" from {incident.resumed_from}"
+    return one_line(f"{action}. {incident.reason[:1].upper()}{incident.reason[1:]}" if incident.reason else action)
+
+
+def remedy_result(incident: Incident) -> str:
+    result = {True: "it worked", False: "it did not help", None: "result not known yet"}[incident.remedy_worked]
+    return one_line(f"{incident.remedy}: {result}")
+
+
+def recurrence(incident: Incident) -> str:
+    seen = f"it happened {incident.repeats} times in a row, and " if incident.repeats > 1 else ""
+    return f"This failure is deterministic: {seen}a restart would fail at the same place."
+
+
+def incident_facts(incident: Incident) -> list[Fact]:
+    """What follows the headline."""
+    facts = _where(incident.culprits)
+    if incident.evidence:
+        facts.append(Fact("evidence", incident.evidence))
+    facts += [Fact("advice", advice) for advice in incident.advice]
+    if incident.cleaned:
+        facts.append(Fact("cleaned", some_paths(incident.cleaned)))
+    if incident.moved:
+        facts.append(Fact("moved", some_paths([f"{moved.source} to {moved.destination}" for moved in incident.moved])))
+    if incident.remedy:
+        facts.append(Fact("remedy", remedy_result(incident)))
+    if incident.deterministic and "deterministic" not in incident.reason:
+        facts.append(Fact("recurs", recurrence(incident)))
+    return [*facts, Fact("action", decision(incident))]
+
+
+def outcome_name(run: Run) -> str:
+    return _OUTCOMES.get(run.outcome, run.outcome.capitalize())
+
+
+def run_headline(run: Run) -> str:
+    tally = f"{count(run.attempt_count, 'attempt')}, {count(run.incident_count, 'incident')}"
+    line = f"{outcome_name(run)} after {format_duration(last_seen(run) - run.started)} ({tally})."
+    return one_line(f"{line} {run.summary[:1].upper()}{run.summary[1:]}")
+
+
+def run_facts(run: Run) -> list[Fact]:
+    """What follows the run's headline: what its failures cost, and what cured them."""
+    account = account_for(run)
+    facts = [Fact("time", _describe_time(account))] if account.lost else []
+    return facts + [Fact("remedy", remedy_result(incident)) for incident in run.incidents if incident.remedy_worked]
+
+
+def report_pointer(state_dir: Path) -> Fact:
+    return Fact("details", f"stallwatch report {shlex.quote(str(state_dir))}")
+
+
+def lay_out(heading: str, facts: Sequence[Fact]) -> list[str]:
+    return [heading, *(f"  {label + ':':<9} {one_line(text)}" for label, text in facts)]
+
+
+def some_paths(paths: Sequence[str]) -> str:
+    hidden = len(paths) - _MOST_PATHS
+    return ", ".join(paths[:_MOST_PATHS]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def describe_diagnosis(diagnosis: Diagnosis) -> str:
+    facts = _where(diagnosis.culprits) + [Fact("advice", advice) for advice in diagnosis.advice]
+    verdict = "\n".join(lay_out(one_line(f"{diagnosis.cause}: {diagnosis.summary}"), facts))
+    return "\n\n".join([verdict, *describe_groups(diagnosis.groups, diagnosis.culprits)])
+
+
+def _where(culprits: Sequence[Culprit]) -> list[Fact]:
+    found = places(culprits)
+    facts = [
+        Fact("where", who + (f", {code}" if code else "") + (f": {source}" if source else ""))
+        for who, code, source in found[:_MOST_PLACES]
+    ]
+    if len(found) > _MOST_PLACES:
+        facts.append(Fact("where", f"and {count(len(found) - _MOST_PLACES, 'more place')}"))
+    return facts
+
+
+def _describe_time(account: Account) -> str:
+    parts = ", ".join(f"{format_duration(account.seconds[use])} {use}" for use in LOSSES if account.seconds[use])
+    goodput = "" if account.goodput is None else f"goodput {account.goodput:.0%}; "
+    return f"{goodput}lost {format_duration(account.lost)} ({parts})"
