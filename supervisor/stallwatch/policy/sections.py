@@ -1,4 +1,4 @@
-"""Reads, writes and describes the model's structs, by the kind and the description that each field is annotated with."""
+"""Reads, writes and describes the model's structs, by the kind and the description on each field."""
 
 from collections.abc import Iterator
 from functools import cached_property
