@@ -1,5 +1,6 @@
 """The sentences that every report shares. What is returned here is plain text, safe to print."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,6 +48,11 @@ def places(culprits: Sequence[Culprit]) -> list[Place]:
     return found
 
 
+def sentence(text: str) -> str:
+    """With a capital, unless it starts with a name such as train.py or cpu_adam."""
+    return text[0].upper() + text[1:] if re.match(r"[a-z]+(?:[ ,:]|\.?$|\. )", text) else text
+
+
 def title(incident: Incident) -> str:
     """`Stall at step 7/12`."""
     kind = _KINDS[incident.kind]
@@ -66,7 +72,7 @@ def decision(incident: Incident) -> str:
     action: str = incident.action
     if incident.resumed_from:
         action += f" from {incident.resumed_from}"
-    return one_line(f"{action}. {incident.reason[:1].upper()}{incident.reason[1:]}" if incident.reason else action)
+    return one_line(f"{action}. {sentence(incident.reason)}" if incident.reason else action)
 
 
 def remedy_result(incident: Incident) -> str:
@@ -103,14 +109,22 @@ def outcome_name(run: Run) -> str:
 def run_headline(run: Run) -> str:
     tally = f"{count(run.attempt_count, 'attempt')}, {count(run.incident_count, 'incident')}"
     line = f"{outcome_name(run)} after {format_duration(last_seen(run) - run.started)} ({tally})."
-    return one_line(f"{line} {run.summary[:1].upper()}{run.summary[1:]}")
+    return one_line(f"{line} {sentence(run.summary)}")
 
 
 def run_facts(run: Run) -> list[Fact]:
     """What follows the run's headline: what its failures cost, and what cured them."""
     account = account_for(run)
     facts = [Fact("time", _describe_time(account))] if account.lost else []
+    if run.mode == "observe":
+        facts.append(Fact("mode", "observe: nothing was signalled or removed"))
     return facts + [Fact("remedy", remedy_result(incident)) for incident in run.incidents if incident.remedy_worked]
+
+
+def omission(run: Run, shown: int) -> str | None:
+    if run.incident_count <= shown:
+        return None
+    return f"The last {shown} of {count(run.incident_count, 'incident')} are shown."
 
 
 def report_pointer(state_dir: Path) -> Fact:

@@ -1,0 +1,76 @@
+"""`stallwatch report`: what happened in a run."""
+
+import json
+import os
+import stat
+from pathlib import Path
+
+import click
+
+from stallwatch.errors import StallwatchError
+from stallwatch.journal.places import resolve_state_dir
+from stallwatch.journal.store import read_run
+from stallwatch.reporting.documents import report_json
+from stallwatch.reporting.markdown import render_markdown
+from stallwatch.reporting.plain import render_text
+
+
+@click.command()
+@click.argument("state_dir", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--html", metavar="FILE", help="Write one self-contained page, readable by you alone.")
+@click.option("--markdown", is_flag=True, help="Print Markdown to paste into a bug report.")
+def command(state_dir: str | None, as_json: bool, html: str | None, markdown: bool) -> None:
+    """Say what happened in a run: each incident, its cause, and what was done.
+
+    Without STATE_DIR, the newest run that was started from this folder.
+
+    \b
+    Example:
+      stallwatch report --html report.html
+    """
+    if as_json and markdown:
+        raise click.UsageError("Give --json or --markdown, not both.")
+    if html == "-" and (as_json or markdown):
+        raise click.UsageError("--html - needs the output for itself. Give --html a file.")
+    folder = resolve_state_dir(state_dir)
+    run = read_run(folder)
+    if html is not None:
+        from stallwatch.reporting.page import render_page
+
+        _save(render_page(run, folder).encode(), html)
+    if as_json:
+        click.echo(json.dumps(report_json(run, folder), indent=2))
+    elif markdown:
+        click.echo(render_markdown(run))
+    elif html is None:
+        click.echo(render_text(run, folder))
+
+
+def _save(page: bytes, target: str) -> None:
+    if target == "-":
+        click.echo(page)
+        return
+    if target.startswith("-") or _is_other_content(Path(target)):
+        raise StallwatchError(
+            f"Will not write the page to {target}: give --html a new file, or one that ends in .html."
+        )
+    try:
+        with open(target, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                os.fchmod(file.fileno(), 0o600)  # an older file may have been open to others
+            file.write(page)
+    except OSError as error:
+        raise StallwatchError(f"Cannot write {target}: {error.strerror}.") from None
+    click.echo(f"stallwatch: wrote {target}", err=True)
+
+
+def _is_other_content(path: Path) -> bool:
+    """Guards against `--html train.log`, where the file was meant as the input."""
+    try:
+        if path.suffix.lower() in (".html", ".htm") or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(15) not in (b"", b"<!doctype html>")
+    except OSError:
+        return False  # the write will say why

@@ -1,0 +1,38 @@
+"""A run as one HTML page that needs no script and no network."""
+
+import shlex
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from stallwatch.journal.records import Run
+from stallwatch.policy.durations import format_duration
+from stallwatch.reporting import gpus, stacks, summary, text
+from stallwatch.reporting.accounting import account_for, last_seen
+from stallwatch.reporting.chart import draw
+
+
+def render_page(run: Run, state_dir: Path) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("stallwatch.reporting"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(duration=format_duration, moment=text.moment, count=text.count, shell=shlex.join)
+    environment.globals.update(summary=summary, stacks=stacks, gpus=gpus, step_of=text.step_of)
+    account = account_for(run)
+    return environment.get_template("report.html").render(
+        run=run,
+        state_dir=str(state_dir),
+        length=last_seen(run) - run.started,
+        account=account,
+        chart=draw(run, account),
+    )
+
+
+def _printable(value: object) -> object:
+    return text.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -1,0 +1,39 @@
+"""A run as plain text, for the terminal."""
+
+import shlex
+from pathlib import Path
+
+from stallwatch.journal.records import Incident, Run
+from stallwatch.reporting import summary
+from stallwatch.reporting.stacks import describe_groups
+from stallwatch.reporting.summary import Fact, lay_out
+from stallwatch.reporting.text import moment, step_of
+
+_MOST_INCIDENTS = 10
+
+
+def render_text(run: Run, state_dir: Path) -> str:
+    """The newest incidents in brief. The last one that has stacks shows them, and the outcome comes last."""
+    shown = run.incidents[-_MOST_INCIDENTS:]
+    detailed = next((incident for incident in reversed(shown) if incident.groups), None)
+    paragraphs = [note] if (note := summary.omission(run, len(shown))) else []
+    for incident in shown:
+        paragraphs.append(_describe(incident, state_dir))
+        if incident is detailed:
+            paragraphs += describe_groups(incident.groups, incident.culprits)
+    facts = [
+        Fact("command", shlex.join(run.command)),
+        Fact("started", f"{moment(run.started)} on {run.host}, in {run.cwd}"),
+    ]
+    if run.live.step is not None:
+        facts.append(Fact("step", step_of(run.live.step, run.live.total)))
+    if run.cleaned_at_start:
+        facts.append(Fact("cleaned", f"before the start: {summary.some_paths(run.cleaned_at_start)}"))
+    return "\n\n".join([*paragraphs, "\n".join(lay_out(summary.run_headline(run), facts + summary.run_facts(run)))])
+
+
+def _describe(incident: Incident, state_dir: Path) -> str:
+    facts = [Fact("when", f"{moment(incident.time)}, in attempt {incident.attempt}"), *summary.incident_facts(incident)]
+    if incident.capture and (state_dir / incident.capture).is_dir():
+        facts.append(Fact("capture", str(state_dir / incident.capture)))
+    return "\n".join(lay_out(summary.headline(incident), facts))

@@ -1,0 +1,58 @@
+"""Runs as a table for the terminal."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from stallwatch.journal.records import Run
+from stallwatch.policy.durations import format_duration
+from stallwatch.reporting.accounting import last_seen
+from stallwatch.reporting.text import one_line, step_of
+
+_STYLES = {
+    "green": ("advancing", "succeeded"),
+    "yellow": ("undecided", "paused", "suspended", "interrupted", "unsupervised"),
+    "red": ("frozen", "stopping", "failed", "gave-up"),
+}
+
+
+def status_table(runs: Mapping[Path, Run]) -> RenderableType:
+    """Cells are `Text`, so that nothing in a command or a path is read as markup."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in ("#", "STATE", "STEP", "QUIET", "RESTARTS", "TIME", "LAST INCIDENT"):
+        table.add_column(heading, overflow="fold")
+    # Commands and folders are too long for a column, and a folder must be whole to be copied.
+    legend = []
+    for number, (state_dir, run) in enumerate(runs.items(), 1):
+        state = _state(run)
+        cells = (
+            step_of(run.live.step, run.live.total),
+            _quiet(run),
+            str(max(run.attempt_count - 1, 0)),
+            format_duration(last_seen(run) - run.started),
+            run.incidents[-1].cause if run.incidents else "-",
+        )
+        style = next((style for style, states in _STYLES.items() if state in states), "")
+        table.add_row(str(number), Text(state, style), *(Text(one_line(cell)) for cell in cells))
+        legend += [
+            Text(f"{number}  {one_line(shlex.join(run.command), 200)}"),
+            Text(f"   {one_line(str(state_dir))}", "dim", overflow="ignore", no_wrap=True),
+        ]
+    return Group(table, Text(), *legend)
+
+
+def _state(run: Run) -> str:
+    if run.outcome != "running":
+        return run.outcome
+    return "unsupervised" if run.supervisor_pid is None else one_line(run.live.state)
+
+
+def _quiet(run: Run) -> str:
+    if run.outcome != "running" or run.supervisor_pid is None:
+        return "-"
+    deadline = run.live.deadline_seconds
+    return format_duration(run.live.quiet_seconds) + ("" if deadline is None else f" of {format_duration(deadline)}")
