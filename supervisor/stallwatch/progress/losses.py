@@ -1,0 +1,68 @@
+"""Losses in a line, and how long they have not been finite."""
+
+import math
+import re
+
+from msgspec import Struct
+
+from stallwatch.progress.words import topics_of
+
+_VALUE = r"""["']?(?: is|\))?[\s:=|]{0,12}(?:tensor|Array)?["'(\[]{0,2}([-+]?(?:nan\b|inf\b|\d{1,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?))"""  # noqa: E501
+_LOSS = re.compile(r"loss(?:[_/](?!scal|weight|coef)[a-z_/]{1,24})?" + _VALUE)
+_GRADIENT = re.compile(r"grad[_ ]?norm" + _VALUE)
+_NAN_ITERATIONS = re.compile(r"nan iterations: {0,8}[1-9]")
+_PREFIX = re.compile(r"[a-z_/]*[ (]?$")
+
+
+def training_loss(lowered: str) -> float | None:
+    """The line's first loss that is neither an evaluation's nor the best so far."""
+    for found in _LOSS.finditer(lowered):
+        before = lowered[max(0, found.start() - 20) : found.start()]
+        name = _PREFIX.findall(before)[0] + found[0]
+        if "best" in name or "evaluation" in topics_of(name):
+            continue
+        loss = float(found[1])
+        # Trainer leaves non-finite losses out of its mean, and so prints 0.0.
+        if loss == 0 and (gradient := _GRADIENT.search(lowered)) and not math.isfinite(float(gradient[1])):
+            return math.nan
+        return loss
+    return math.nan if _NAN_ITERATIONS.search(lowered) else None
+
+
+def is_overflow(lowered: str) -> bool:
+    return "overflow" in lowered and "skipping step" in lowered
+
+
+class Streak(Struct):
+    """Steps in a row whose loss was not finite, or that were skipped for an overflow."""
+
+    losses: int = 0
+    counted_at: int = -1
+    overflows: int = 0
+    overflow_credit: int = 0  # overflows that no step has yet been counted against
+
+    @property
+    def length(self) -> int:
+        return max(self.losses, self.overflows)
+
+    def see_loss(self, loss: float, moves: int | None) -> None:
+        """`moves` tells a redraw from a new step; it is None for a line with no counter."""
+        if math.isfinite(loss):
+            self.losses, self.counted_at = 0, -1
+            if not self.overflow_credit > 0 and moves is None:
+                self.overflows = 0
+        elif moves is None or moves != self.counted_at:
+            self.losses += 1
+            self.counted_at = -1 if moves is None else moves
+        if moves is None and math.isfinite(loss):
+            self.overflow_credit = min(self.overflow_credit, 0)
+
+    def see_overflow(self) -> None:
+        self.overflows += 1
+        self.overflow_credit += 1
+
+    def see_steps(self, count: int) -> None:
+        self.overflow_credit -= count
+        # One step of slack: the bar and the warning come through different pipes.
+        if self.overflow_credit < -1 or not self.overflows:
+            self.overflows = self.overflow_credit = 0

@@ -1,0 +1,136 @@
+"""One line of output to the counters and the loss that it shows."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from stallwatch.progress.bars import split_bar
+from stallwatch.progress.counts import read_counts
+from stallwatch.progress.losses import is_overflow, training_loss
+from stallwatch.progress.numbers import INTEGER, amount
+from stallwatch.progress.sighting import Claim, Role, Sighting
+from stallwatch.progress.words import claim_of, topics_of
+
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]?|\][^\x07\x1b]{0,300}(?:\x07|\x1b\\)?)|[\x00\ufeff]")
+_LAUNCHER = re.compile(
+    r"(?: {0,4}(?P<task>\d{1,5}): (?=\D|\d{4}-)|\[(?:rank|default|pod/)[^\]]{0,80}\]:?|\([\w.]{0,60} ?pid=[^)]{1,60}\) ?"
+    r"|\[\d+,\d+\]<std(?:out|err)>:|[\w.]{1,30}-[\w.-]{0,30}\d: ){1,3}"
+)
+# Dates, times and paths are full of digits, slashes and words that say nothing of the line.
+_DATE = re.compile(r"\d(?<![\w/.]\d)(?:\d{0,3}[-/]\d\d[-/]\d{2,4}(?![\d/])T?|\d/\d\d (?=\d\d:\d\d))")
+_TIME = re.compile(r"\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?Z?")
+_PATH = re.compile(
+    r"(?<![\w/.\])-])(?:[a-z0-9]{1,8}:/|\.{0,2})/[A-Za-z_./][^\s,'\"]*|(?<![\w.-])[\w.-]{1,60}\.py\b(?::\d+)?"
+)
+_RANK = re.compile(r"(?i)(?:rank|default|worker|pid)[ _=:]{0,2}(\d{1,8})")
+_DIGIT = re.compile(r"\d")
+_FRACTIONAL_EPOCH = re.compile(r"epoch[\"']?[:=] ?[\"']?(\d{1,6}(?:\.\d{1,20})?(?:e-\d{1,2})?)")
+_HEADING = re.compile(
+    r"\b(?:running|start(?:ing)?|begin(?:ning)?) (?:the )?(?:(?P<training>train)|eval|valid|predict|test)"
+    r"|\b(?:evaluating|validating|testing)\b|\b(?P<work>tokeni[sz]ing|preprocessing|downloading)\b"
+)
+_OPTIMIZER_STEP = re.compile(rf"\b(?:global|optimizer|opt)[_ ]step[=:] ?({INTEGER})(?![.\de])|num_updates=({INTEGER})")
+_CELL = re.compile(r"[^\s|│┃,]+")
+_NUMERIC_CELL = re.compile(r"[-+]?(?:[\d.:]+(?:e[-+]?\d+)?[a-zA-Z%]{0,2}|nan|inf)")
+
+
+class Line(Struct):
+    sightings: list[Sighting] = []
+    loss: float | None = None
+    overflow: bool = False
+    epoch_fraction: float | None = None
+    heading: Role | None = None  # what a bar with no label would be, if one came next
+    column: str | None = None  # a table's header: the counter in its first column
+    row: int | None = None  # a row of numbers: the first
+
+
+def read_line(raw: bytes, patterns: Sequence[re.Pattern[str]]) -> Line:
+    text = raw.decode(errors="replace")
+    nested = "\x1b[A" in text
+    text = _ESCAPE.sub("", text)
+    line = Line([sighting for pattern in patterns if (sighting := _matched(pattern, text))])
+    printer = _RANK.search(text, 0, 120)
+    rank = int(printer[1]) if printer else None
+    if (launcher := _LAUNCHER.match(text)) and not text[launcher.end() :].startswith("loss"):
+        text = text[launcher.end() :]
+        rank = int(launcher["task"]) if launcher["task"] else rank
+    lowered = text.lower()
+    if "loss" in lowered or "overflow" in lowered:
+        line.loss, line.overflow = training_loss(lowered), is_overflow(lowered)
+    if not line.sightings and _DIGIT.search(text) and not line.overflow:
+        line.sightings = _sightings(text, line.loss is not None, nested)
+    for sighting in line.sightings:
+        sighting.rank = rank
+    if not line.sightings or line.sightings[0].claim <= Claim.EPOCH:
+        _read_the_rest(line, lowered)
+    return line
+
+
+def _matched(pattern: re.Pattern[str], text: str) -> Sighting | None:
+    found = pattern.search(text)
+    if not found:
+        return None
+    groups = found.groupdict()
+    step, total, epoch = (
+        re.fullmatch(INTEGER, (groups.get(name) or "").strip()) for name in ("step", "total", "epoch")
+    )
+    if not step:
+        return None
+    return Sighting(
+        f"pattern {pattern.pattern}",
+        amount(step[0]),
+        amount(total[0]) if total else None,
+        claim=Claim.PATTERN,
+        epoch=amount(epoch[0]) if epoch else None,
+    )
+
+
+def _sightings(text: str, has_loss: bool, nested: bool) -> list[Sighting]:
+    sightings = []
+    # A bar has no line end, so another rank's bar, or any other message, may follow it on the line.
+    for _ in range(8):
+        if not (split := split_bar(_without_stamp(text), has_loss, nested)):
+            break
+        bar, rest = split
+        if bar:
+            sightings.append(_finer(bar, text[: len(text) - len(rest)]))
+        text, has_loss = rest, has_loss and training_loss(rest.lower()) is not None
+    if not _DIGIT.search(text):
+        return sightings
+    text = _TIME.sub("", _DATE.sub("", text))
+    if "/" in text or ".py" in text:
+        text = _PATH.sub("", text)
+    return sightings + read_counts(text, has_loss)
+
+
+def _without_stamp(text: str) -> str:
+    if text[:1] not in "[12":
+        return text
+    return _TIME.sub("", _DATE.sub("", text[:36], count=1), count=1) + text[36:] if _DATE.search(text, 0, 12) else text
+
+
+def _finer(bar: Sighting, text: str) -> Sighting:
+    """A bar of micro-steps may carry the optimizer's step beside it."""
+    if bar.role in ("training", "unlabelled") and (found := _OPTIMIZER_STEP.search(text)):
+        step = amount(found[1] or found[2])
+        total = bar.total if step == bar.value else None
+        return Sighting("global step", step, total, claim=Claim.OPTIMIZER_STEP, epoch=bar.epoch)
+    return bar
+
+
+def _read_the_rest(line: Line, lowered: str) -> None:
+    if line.loss is not None:
+        if "chatter" in topics_of(lowered) and not line.sightings and line.loss == line.loss:
+            line.loss = None
+        elif epoch := _FRACTIONAL_EPOCH.search(lowered):
+            line.epoch_fraction = float(epoch[1]) if "." in epoch[1] else None
+    elif heading := _HEADING.search(lowered):
+        line.heading = "training" if heading["training"] else "work" if heading["work"] else "evaluation"
+    cells = _CELL.findall(lowered[:200])
+    if len(cells) < 2 or line.sightings:
+        return
+    if claim_of(cells[0]) and "loss" in lowered and not any(map(_NUMERIC_CELL.fullmatch, cells)):
+        line.column = cells[0]
+    elif cells[0].isdecimal() and len(cells[0]) < 12 and all(map(_NUMERIC_CELL.fullmatch, cells[1:])):
+        line.row = int(cells[0])

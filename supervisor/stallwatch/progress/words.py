@@ -1,0 +1,121 @@
+"""What the words around a number say about it."""
+
+import re
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from stallwatch.progress.sighting import Claim, Role
+
+Topic = Role | Literal["chatter", "settings"]
+
+_TOPICS: dict[Topic, str] = {
+    "chatter": r"retr(y|ies|ying|ied)|attempt(s|ing)?|tr(y|ies|ying)|wait(s|ing|ed)?|heart|heartbeats?|keepalive|alive"
+    r"|monitor(ing)?|watchdog|logger|poll(s|ing|ed)?|ping|ticks?|uptime|sleep(ing)?|(re|dis)?connect(ing|ed|ion)?"
+    r"|backoff|timeout|timed|still|stuck|stalled|idle|health(check)?|telemetry|nccl|error|exception|failed|traceback"
+    r"|queued?|pending|joined|ready|util|utili[sz]ation|usage|countdown",
+    "settings": r"namespace|config|configuration|cfg|args|arguments|hparams|hyperparameters|options|settings",
+    "evaluation": r"eval|evals|evaluat[a-z]+|val|valid|validat[a-z]+|test|testing|dev|predict[a-z]*|inference|sanity"
+    r"|scoring",
+    "saving": r"sav(e|es|ed|ing)|writ(e|ing|ten)|wrote|upload[a-z]*|push(ing|ed)|export[a-z]*|checkpoint(ing)?",
+    "work": r"(down|pre|re)?load(ing|ed|s)?|fetch(ing|ed)?|tokeni[sz][a-z]+|map|mapping|filter(ing)?|pack(ing)?"
+    r"|(pre)?process(ing|ed)|preprocess|prepar[a-z]+|generat(e|ing|ed)|extract[a-z]*|convert[a-z]*|compil[a-z]+"
+    r"|build(ing)?|built|link(ing)?|cach(ing|ed)|index(ing|ed)|scan(ning|ned)?|read(ing)?|resolving|copy(ing)?|copied"
+    r"|install[a-z]*|resum[a-z]+|restor[a-z]+|skipping|forwarding|captur(e|ing)|quantiz[a-z]+|calibrat[a-z]+"
+    r"|encod(ing|ed)|sampling|rollouts?|shuffl[a-z]+|initiali[sz][a-z]+|autotun[a-z]+|finding|receiving|transferred",
+    "training": r"train|training|(fine|pre)(tun|train)[a-z]*|fit|fitting|optimi[sz]ing",
+}
+_TOPIC = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+
+_NOUNS = {
+    **dict.fromkeys(["step", "steps", "timestep", "timesteps", "stp"], Claim.STEP),
+    **dict.fromkeys(["update", "updates", "upd", "gstep", "globalstep"], Claim.OPTIMIZER_STEP),
+    **dict.fromkeys(["iter", "iters", "iteration", "iterations", "it", "itr", "niter"], Claim.ITERATION),
+    **dict.fromkeys(["batch", "batches", "minibatch", "ba"], Claim.BATCH),
+    **dict.fromkeys(["microstep", "microbatch", "substep"], Claim.MICRO_STEP),
+    **dict.fromkeys(["epoch", "epochs", "ep", "episode", "episodes", "round", "generation"], Claim.EPOCH),
+}
+_SAME_THING = frozenset(["idx", "id", "index", "num", "no", "nr", "number", "count"])
+_OPTIMIZER = frozenset(["global", "optimizer", "optim", "opt", "optimization", "update", "gradient"])
+_MICRO = frozenset(["micro", "local", "inner", "sub", "mini"])
+_PLAIN = frozenset(["train", "training", "trainer", "current", "cur", "curr", "completed"])
+_SETTING = re.compile(
+    r"max|maximum|min|warmup|warm|decay|save|logging|log|accumulation|accum|acc|every|per|start|starting|begin|end"
+    r"|stop|initial|init|first|last|best|resume|skipped|nan|profile|interval|size|target|final|limit|remaining|lr"
+    r"|time|timing|ms|s|sec|tokens|samples|avg|average|checkpoint|checkpointing|next|previous|expected|of|patience"
+)
+_PREPOSITIONS = frozenset(["at", "from", "to", "until", "after", "before", "for", "on", "in", "since", "@", "during"])
+_NAME = re.compile(r"(?:(?P<before>[A-Za-z]+|@) )?(?P<name>[A-Za-z_][A-Za-z_/.-]*)$")
+_SEPARATORS = " \t:=#|([\"'.│"
+
+
+class Name(NamedTuple):
+    text: str
+    claim: Claim
+    plain: bool  # `step` or `train/step`, as against `steps` or `critic_step`, which may be settings
+    mentioned: bool  # `at step 5`: prose about a step
+    setting: bool
+
+
+def words_of(text: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(text)]
+
+
+def without_digits(text: str) -> str:
+    return text.translate(_NO_DIGITS)
+
+
+def topics_of(text: str) -> tuple[Topic, ...]:
+    """What the text speaks of, in its order."""
+    return _topics_of(without_digits(text))
+
+
+@lru_cache(maxsize=256)
+def _topics_of(text: str) -> tuple[Topic, ...]:
+    # A metric's name is no statement about the line.
+    text = re.sub(r"mAP|(?i:load_balanc|(?:data|queue|io)[_ /]?(?:wait|load)|train_time|(?:gpu|flops)_util)", " ", text)
+    return tuple(topic for word in words_of(text) if (topic := _topic_of(word)))
+
+
+@lru_cache(maxsize=2048)
+def _topic_of(word: str) -> Topic | None:
+    return next((topic for topic, pattern in _TOPIC.items() if pattern.fullmatch(word)), None)
+
+
+def claim_of(word: str) -> Claim:
+    return _NOUNS.get(word.lower(), Claim.NONE)
+
+
+@lru_cache(maxsize=1024)
+def name_before(gap: str) -> Name | None:
+    """The counter, if any, that the text just before a number names."""
+    gap = re.sub(r"\((?:train|val|test)\)", "", gap)
+    found = _NAME.search(gap.rstrip(_SEPARATORS))
+    words = words_of(found["name"]) if found else []
+    if not found or not words:
+        return None
+    before = (found["before"] or "").lower()
+    if words[-1] in _SAME_THING:
+        words = words[:-1] or [before]
+    *qualifiers, noun = words
+    claim = claim_of(noun)
+    if not claim:
+        return None
+    around = {*qualifiers, before}
+    plural = noun.endswith("s")
+    dotted_leader = "..." in gap and not gap.rstrip().endswith("(")
+    setting = dotted_leader or "--" in gap[-len(found["name"]) - 3 :] or any(map(_SETTING.fullmatch, qualifiers))
+    setting = setting or (bool(_SETTING.fullmatch(before)) and (plural or before not in _VERBS_OF_A_STEP))
+    plain = not plural and set(qualifiers) <= _PLAIN | _OPTIMIZER | _MICRO
+    if claim > Claim.EPOCH and around & _MICRO:
+        claim = Claim.MICRO_STEP
+    elif claim > Claim.BATCH and around & _OPTIMIZER:
+        claim = Claim.OPTIMIZER_STEP
+    elif noun.startswith(("upd", "episode", "round", "generation")) or noun in ("it", "ba"):
+        plain = False  # everyday words as well
+    return Name(" ".join(words), claim, plain, before in _PREPOSITIONS, setting)
+
+
+# `starting step 5` is a step and `start_step: 5` a setting; `12 ms step 5` has only a unit before it.
+_VERBS_OF_A_STEP = frozenset(["start", "starting", "begin", "end", "log", "ms", "s", "sec", "of", "tokens", "samples"])
