@@ -1,4 +1,4 @@
-"""Whether the job's GPUs do work, from one reading of each."""
+"""Whether the job's GPUs do work, from one reading of each. docs/gpus.md has the measurements behind the limits."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -7,25 +7,77 @@ from stallwatch.probes.snapshot import Gpu
 
 GpuState = Literal["working", "spinning", "idle", "unknown"]
 
+SOLID = 95  # per cent utilisation: a waiting kernel never leaves the card
+HIGH_POWER = 0.5  # of the card's limit
+POWER_DROP = 0.8  # of the job's own level
+REAL_ARITHMETIC = 5.0  # per cent
+NO_ARITHMETIC = 1.0
+CLEAR_MEMORY_SHARE = 3  # per cent; a smaller part of the card's figure may have been rounded to nothing
+LEARNING_RATE = 0.2
+
+# One card that works is enough: the others may be waiting for it.
+_PRECEDENCE: tuple[GpuState, ...] = ("working", "unknown", "spinning", "idle")
+
 
 def gpu_state(gpus: Sequence[Gpu], training_watts: Mapping[str, float]) -> GpuState:
-    states = {_state(gpu, training_watts.get(gpu.uuid)) for gpu in gpus}
-    order: tuple[GpuState, ...] = ("working", "unknown", "spinning", "idle")
-    return next((state for state in order if state in states), "unknown")
+    """With no GPUs it is "unknown". One reading is a moment: only a state that lasts is evidence."""
+    states = {_job_state(gpu, training_watts.get(gpu.uuid)) for gpu in gpus}
+    return next((state for state in _PRECEDENCE if state in states), "unknown")
 
 
 def learn_watts(training_watts: Mapping[str, float], gpus: Sequence[Gpu]) -> dict[str, float]:
+    """Fold in a reading that was taken while the job advanced.
+
+    Only a card that the job alone keeps solidly busy counts. A job that leaves gaps is told from a hang by
+    those, and its low power would only make the hang look like training.
+    """
     learned = dict(training_watts)
     for gpu in gpus:
-        if gpu.power_watts and not gpu.shared:
-            learned[gpu.uuid] = 0.8 * learned.get(gpu.uuid, gpu.power_watts) + 0.2 * gpu.power_watts
+        if gpu.power_watts and (gpu.utilisation or 0) >= SOLID and not _contested(gpu):
+            level = learned.get(gpu.uuid, gpu.power_watts)
+            # Slow to fall: the reading just after the last step may already be of the hang.
+            rate = LEARNING_RATE if gpu.power_watts > level else LEARNING_RATE / 4
+            learned[gpu.uuid] = level + rate * (gpu.power_watts - level)
     return learned
 
 
-def _state(gpu: Gpu, trained_at: float | None) -> GpuState:
-    level = trained_at or gpu.power_limit_watts
-    if gpu.shared or gpu.utilisation is None or gpu.power_watts is None or not level:
-        return "unknown"
-    if not gpu.utilisation:
+def _contested(gpu: Gpu) -> bool:
+    return gpu.shared and gpu.neighbour_utilisation != 0
+
+
+def _job_state(gpu: Gpu, trained_at: float | None) -> GpuState:
+    state = _card_state(gpu, trained_at)
+    if not _contested(gpu) or state == "idle":
+        return state
+    if gpu.job_utilisation == 0 and not gpu.job_memory_activity:
         return "idle"
-    return "spinning" if gpu.utilisation > 98 and not gpu.memory_activity and gpu.power_watts < level / 3 else "working"
+    if state == "spinning":  # nobody on the card does any work
+        return state
+    # Memory activity that is credited to the job proves nothing, as drivers split the card's figure by time.
+    # Its absence does, where such a split would have left the job some.
+    split = (gpu.memory_activity or 0) * (gpu.job_utilisation or 0) / 100
+    return "spinning" if gpu.job_memory_activity == 0 and split >= CLEAR_MEMORY_SHARE else "unknown"
+
+
+def _card_state(gpu: Gpu, trained_at: float | None) -> GpuState:
+    if gpu.memory_activity:
+        return "working"
+    if gpu.utilisation is None or gpu.memory_activity is None:
+        return "unknown"
+    if gpu.utilisation == 0:
+        return "idle"
+    return "working" if gpu.utilisation < SOLID else _solid_state(gpu, trained_at)
+
+
+def _solid_state(gpu: Gpu, trained_at: float | None) -> GpuState:
+    """Kernels run all the time and touch no memory: they wait, or they compute in registers and caches."""
+    power, ceiling = gpu.power_watts, gpu.power_limit_watts or trained_at
+    if power and ceiling and power >= HIGH_POWER * ceiling:
+        return "working"
+    if gpu.arithmetic is not None:
+        if gpu.arithmetic >= REAL_ARITHMETIC:
+            return "working"
+        return "spinning" if gpu.arithmetic < NO_ARITHMETIC else "unknown"
+    if not power or not ceiling or (trained_at and power >= POWER_DROP * trained_at):
+        return "unknown"
+    return "spinning"

@@ -5,11 +5,34 @@ from msgspec import Struct
 from stallwatch.probes.snapshot import Gpu
 
 
+class Share(Struct):
+    """One process's part in a card's recent work, in per cent."""
+
+    pid: int
+    utilisation: int
+    memory_activity: int
+
+
 class Card(Struct, omit_defaults=True):
+    """Pids here are as the driver numbers them, which may be in another pid namespace than ours."""
+
     gpu: Gpu
-    pids: list[int] | None = None  # as NVML numbers them
+    minor: int | None = None  # N of /dev/nvidiaN, which need not be its index
+    instances: list[str] = []  # the UUIDs of its MIG instances
+    pids: list[int] = []
+    shares: list[Share] | None = None
+    mps: bool = False  # an MPS server runs kernels for its clients, and is credited with them
+
+
+class Holder(Struct, omit_defaults=True):
+    """A process of the job that has GPU device files open."""
+
+    pid: int
+    descriptors: dict[int, int]  # minor -> how many
+    context: bool = False  # it computes; a launcher that counted the cards, or a forked worker, does not
 
 
 class Survey(Struct, omit_defaults=True):
     cards: list[Card] = []
+    holders: list[Holder] = []
     problem: str | None = None

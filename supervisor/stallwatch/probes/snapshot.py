@@ -86,6 +86,7 @@ class Process(Struct, omit_defaults=True):
     collectives: list[Collective] = []  # the oldest unfinished call of each group, or else its last
     environment: dict[str, str] = {}  # in a capture: all of it, redacted; in a sample: the launcher's variables
     cwd: str = ""
+    optimizer_steps: int = 0
 
     @property
     def main_thread(self) -> Thread | None:
@@ -107,6 +108,7 @@ class Departure(Struct, omit_defaults=True):
     how: Literal["clean", "error", "killed", "vanished", "unknown"]
     signal: int | None = None
     failure: Failure | None = None
+    declared: bool = True  # false: it was taken for a rank only by its place in the tree
 
 
 class Gpu(Struct, omit_defaults=True):
@@ -123,7 +125,11 @@ class Gpu(Struct, omit_defaults=True):
     memory_total: int | None = None
     job_pids: list[int] = []
     shared: bool = False  # another job computes on this card too
-    job_memory_activity: int | None = None  # per cent, of the job's processes alone
+    job_memory_activity: int | None = None  # per cent; the driver may just split the card's figure by time
+    job_utilisation: int | None = None  # per cent of the last seconds in which the job's kernels ran
+    neighbour_utilisation: int | None = None  # the same, of everyone else's
+    # Per cent of the busy multiprocessors' floating-point capacity. Read only from a card that looks hung.
+    arithmetic: float | None = None
     ecc_uncorrected: int | None = None
     xids: list[int] = []
     throttling: list[str] = []
@@ -148,6 +154,7 @@ class Snapshot(Struct, omit_defaults=True):
 
     host: str
     time: float  # Unix time
+    clock: float = 0.0  # the node's monotonic time, for rates
     processes: list[Process] = []
     departures: list[Departure] = []
     gpus: list[Gpu] = []
