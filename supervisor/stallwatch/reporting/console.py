@@ -70,11 +70,16 @@ class Console:
             "event": event,
             "message": one_line(" ".join(lines)),
         }
-        extra = {key: value for key, value in fields.items() if key not in record}
-        try:
-            return json.dumps(record | extra, default=str, allow_nan=False) + "\n"
-        except (TypeError, ValueError):  # a field that JSON cannot hold, such as an infinite deadline
-            return json.dumps(record | {key: str(value) for key, value in extra.items()}) + "\n"
+        return json.dumps(record | {key: _jsonable(value) for key, value in fields.items() if key not in record}) + "\n"
+
+
+def _jsonable(value: object) -> object:
+    """A value that JSON cannot hold, such as a path or an infinite deadline, is logged as its text."""
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return str(value)
+    return value
 
 
 def _is_uneventful(run: Run) -> bool:

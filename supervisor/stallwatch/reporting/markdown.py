@@ -6,7 +6,7 @@ Whatever came from the job stands in code, the one place where a tracker makes n
 import re
 import shlex
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from stallwatch.journal.records import Incident, Run
 from stallwatch.reporting import gpus, summary
@@ -14,8 +14,11 @@ from stallwatch.reporting.stacks import describe_groups
 from stallwatch.reporting.summary import Fact, lay_out
 from stallwatch.reporting.text import one_line, printable
 
+# Together these keep a report within the 65,536 characters of a GitHub issue.
 _MOST_INCIDENTS = 5
-_LONGEST_BLOCK = 5000  # characters; with five incidents, a report stays within GitHub's 65,536
+_MOST_DETAILED = 2
+_LONGEST_BLOCK = 3500
+_LONGEST_STACKS = 12000
 
 
 def render_markdown(run: Run) -> str:
@@ -24,29 +27,30 @@ def render_markdown(run: Run) -> str:
     shown = run.incidents[-_MOST_INCIDENTS:]
     if note := summary.omission(run, len(shown)):
         parts.append(note)
+    distinct = {(incident.cause, incident.fingerprint): incident.number for incident in shown}
+    detailed = sorted(distinct.values())[-_MOST_DETAILED:]
     for incident in shown:
-        parts += _describe(incident)
+        parts += [
+            f"### Incident {incident.number}: {summary.title(incident)}",
+            _fenced(_wrap(lay_out(summary.headline(incident), summary.incident_facts(incident)))),
+            *(_details(incident) if incident.number in detailed else []),
+        ]
     if run.versions:
         versions = (one_line(f"{name} {version}") for name, version in run.versions.items())
         parts += ["### Versions", _fenced("\n".join(versions))]
     return "\n\n".join(parts)
 
 
-def _describe(incident: Incident) -> list[str]:
-    parts = [
-        f"### Incident {incident.number}: {summary.title(incident)}",
-        _fenced(_wrap(lay_out(summary.headline(incident), summary.incident_facts(incident)))),
-    ]
-    readings = (zip(gpus.COLUMNS, gpus.gpu_row(gpu), strict=True) for gpu in incident.gpus)
-    sections = {
-        "Stacks, innermost frame first": "\n\n".join(describe_groups(incident.groups, incident.culprits, fold=False)),
-        "GPUs": "\n".join(", ".join(f"{name} {value}" for name, value in row if value) for row in readings),
-        "The end of the log": incident.log_tail[-_LONGEST_BLOCK // 2 :],
-    }
-    for name, content in sections.items():
+def _details(incident: Incident) -> Iterator[str]:
+    stacks = "\n\n".join(describe_groups(incident.groups, incident.culprits, fold=False))
+    readings = "\n".join(" | ".join(row) for row in [gpus.COLUMNS, *map(gpus.gpu_row, incident.gpus)])
+    for name, content, limit in (
+        ("Stacks, innermost frame first", stacks, _LONGEST_STACKS),
+        ("GPUs", readings if incident.gpus else "", _LONGEST_BLOCK),
+        ("The end of the log", incident.log_tail[-_LONGEST_BLOCK:], _LONGEST_BLOCK),
+    ):
         if content.strip():
-            parts += [f"<details><summary>{name}</summary>", _fenced(content), "</details>"]
-    return parts
+            yield from (f"<details><summary>{name}</summary>", _fenced(content, limit), "</details>")
 
 
 def _wrap(lines: Iterable[str]) -> str:
@@ -54,9 +58,9 @@ def _wrap(lines: Iterable[str]) -> str:
     return "\n".join(map(wrapper.fill, lines))
 
 
-def _fenced(text: str) -> str:
+def _fenced(text: str, limit: int = _LONGEST_BLOCK) -> str:
     text = printable(text).strip("\n")
-    if len(text) > _LONGEST_BLOCK:
-        text = text[:_LONGEST_BLOCK] + "\n... (cut here)"
+    if len(text) > limit:
+        text = text[:limit] + "\n... (cut here)"
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"

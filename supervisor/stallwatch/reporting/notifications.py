@@ -18,6 +18,7 @@ from stallwatch.reporting.text import count, one_line
 
 _BACKLOG = 32  # messages for one URL
 _MOST_ABANDONED = 4  # tries for one URL that have outlived their time limit and still run
+_PAUSE_WHEN_CLOSING = 0.5
 _TONES = {"succeeded": "success", "interrupted": "info"}
 
 
@@ -122,10 +123,8 @@ class _Channel:
         for pause in self._patience.pauses:
             if failure is None or failure.permanent or (self._closing.is_set() and tries > 1):
                 break
-            if self._closing.is_set():
-                time.sleep(pause)  # the first pause, which is short
-            else:
-                self._closing.wait(pause)
+            if self._closing.wait(pause):
+                time.sleep(min(pause, _PAUSE_WHEN_CLOSING))
             failure = self._try(message)
             tries += 1
         if failure:
