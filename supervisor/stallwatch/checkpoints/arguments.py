@@ -1,0 +1,160 @@
+"""Puts the checkpoint on the command line of a restarted job."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from itertools import pairwise
+
+from stallwatch.checkpoints.command_line import (
+    Option,
+    Word,
+    innermost_commands,
+    options,
+    script_arguments_start,
+    shell_string_position,
+    simple_commands,
+)
+
+_RESUMES = r"(?:\w+\.)*(?:resume(?:_from)?(?:_checkpoint|_ckpt)?(?:_path|_dir|_file)?)|(?:fit\.|trainer\.)?ckpt_path"
+# These continue a run in some scripts, and give initial weights in others.
+_MAY_RESUME = r"(?:\w+\.)*(?:(?:load|restore)(?:_from)?(?:_checkpoint|_ckpt)?|checkpoint|ckpt)(?:_path|_file)?"
+_WEIGHT_FILE = r"\.(?:pt|pth|ckpt|bin|tar|safetensors)$"
+
+_Edits = dict[int, list[str]]  # what takes the place of the word at an index; at the length, what is appended
+
+
+def with_resume_arguments(command: Sequence[str], resume_args: Sequence[str], checkpoint: str | None) -> list[str]:
+    """The command for an attempt that resumes from `checkpoint`. With none, it is as typed."""
+    edits = _edits(command, resume_args, checkpoint) if checkpoint else {}
+    edited = [new for index, word in enumerate(command) for new in edits.get(index, [word])]
+    return edited + edits.get(len(command), [])
+
+
+def mentions_resume(command: Sequence[str]) -> bool:
+    """Whether the command asks its script to resume, in any way that is known."""
+    for words in innermost_commands(command):
+        for option in options(words, script_arguments_start(words)):
+            named = re.search(r"(?i)(?<!no_)(?:\b|_|auto)resume", option.name) or re.fullmatch(_RESUMES, option.name)
+            if named and (option.value or "").lower() not in ("false", "0", "no", "never", "none", "null"):
+                return True
+            if option.name == "load" and any(o.name == "save" and o.value == option.value for o in options(words)):
+                return True  # Megatron's way
+    return False
+
+
+def _edits(words: Sequence[str], resume_args: Sequence[str], checkpoint: str) -> _Edits:
+    position = shell_string_position(words)
+    if position is None:
+        return _added(words, resume_args, checkpoint) if resume_args else _updated(words, checkpoint)
+    if re.search(r"\$\{?[@*]", words[position]):
+        # The string passes its arguments on. The first after it is $0, which is not among them.
+        passed = words[position + 1 :] or [words[0]]
+        edits = {position + 1 + index: new for index, new in _edits(passed, resume_args, checkpoint).items()}
+        typed = {option.name for inner in simple_commands(words[position]) for option in options(_texts(inner))}
+        if edits and typed.isdisjoint(option.name for option in options(resume_args)):
+            return edits if words[position + 1 :] else {len(words): [words[0], *edits[len(words) + 1]]}
+    return {position: [_edited_string(words[position], resume_args, checkpoint)]}
+
+
+def _edited_string(script: str, resume_args: Sequence[str], checkpoint: str) -> str:
+    """A shell drops the arguments that follow its string, so they go inside, on the command that trains."""
+    commands = simple_commands(script)
+    if not commands:
+        return script
+    names = {option.name for option in options(resume_args)}
+    command = max(reversed(commands), key=lambda words: _likeness_to_training(_texts(words), names))
+    for index, new in sorted(_edits(_texts(command), resume_args, checkpoint).items(), reverse=True):
+        if index == len(command):
+            script = f"{script[: command[-1].end]} {shlex.join(new)}{script[command[-1].end :]}"
+        elif new != [command[index].text]:
+            script = script[: command[index].start] + shlex.join(new) + script[command[index].end :]
+    return script
+
+
+def _texts(words: list[Word]) -> list[str]:
+    return [word.text for word in words]
+
+
+def _likeness_to_training(words: list[str], resume_names: set[str]) -> tuple[bool, ...]:
+    program = next((word for word in words if not re.fullmatch(r"\w+=.*|exec|time|then|do|else|\{", word)), "cd")
+    start = script_arguments_start(words)
+    launch = " ".join([*map(os.path.basename, words[:start]), *(words[1:2] if start == 1 else [])])
+    chores = r"cd|echo|tee|export|source|\.|set|mkdir|rm|cp|mv|ls|cat|grep|touch|sleep|wait|exit|done|fi|for|\}|pip3?"
+    return (
+        not re.fullmatch(chores, program),
+        not re.search(r"eval|test|predict|infer|export|convert|prep|upload|download", launch),
+        any(option.name in resume_names for option in options(words, start)),
+        bool(re.search(r"train|fine_?tune|fit\b|sft", launch)),
+        bool(re.search(r"torchrun|torch\.distributed|deepspeed|accelerate|composer|mpirun|srun", launch)),
+        bool(re.search(r"python|\.py\b|\.sh\b", launch)),
+    )
+
+
+def _added(words: Sequence[str], resume_args: Sequence[str], checkpoint: str) -> _Edits:
+    start = script_arguments_start(words)
+    typed = list(options(words, start))
+    wanted = {option.position: option for option in options(resume_args)}
+    bounds = sorted({0, *wanted, len(resume_args)})
+    edits: _Edits = {}
+    appended = []
+    for begin, end in pairwise(bounds):
+        group = [_filled(word, checkpoint) for word in resume_args[begin:end]]
+        option = wanted.get(begin)
+        same = [other for other in typed if option and other.name == option.name]
+        if option and option.value is None and any(not other.joined for other in same):
+            continue  # the switch is there already, and the word after it may be no value of its
+        if option and option.value and "=" in option.value and not option.joined:
+            same = []  # as in `--set key=value`: other uses of the flag set other things
+        for other in same:
+            edits |= {other.position + offset: [] for offset in range(other.width)}
+        if same:
+            edits[same[0].position] = [_with_hydra_prefix(group[0], words[same[0].position]), *group[1:]]
+        else:
+            appended += group
+    if appended:
+        # After the script's own `--`, a flag would be read as a file's name.
+        end = words.index("--", start) if start > 1 and "--" in words[start:] else len(words)
+        edits[end] = [*appended, *words[end : end + 1]]
+    return edits
+
+
+def _with_hydra_prefix(word: str, typed: str) -> str:
+    """Hydra needs `+` exactly when its configuration lacks the key, and what the user typed has worked."""
+    if word.startswith("-") or typed.startswith("-"):
+        return word
+    return typed[: len(typed) - len(typed.lstrip("+"))] + word.lstrip("+")
+
+
+def _filled(word: str, checkpoint: str) -> str:
+    # Hydra cannot read key=epoch=3.ckpt unless the value is in quotes.
+    if "=" in checkpoint and re.fullmatch(r"\+{0,2}[a-z_][\w.]*=\{checkpoint\}", word):
+        checkpoint = f"'{checkpoint}'"
+    return word.replace("{checkpoint}", checkpoint)
+
+
+def _updated(words: Sequence[str], checkpoint: str) -> _Edits:
+    """Left as typed, the user's own resume flag would take every restart back to the same old checkpoint."""
+    edits = {}
+    for option in options(words, script_arguments_start(words)):
+        if not _names_an_earlier_checkpoint(option, checkpoint):
+            continue
+        if option.joined:
+            edits[option.position] = [_filled(words[option.position].partition("=")[0] + "={checkpoint}", checkpoint)]
+        else:
+            edits[option.position + 1] = [checkpoint]
+    return edits
+
+
+def _names_an_earlier_checkpoint(option: Option, checkpoint: str) -> bool:
+    value = (option.value or "").strip("'\"")
+    if "$" in value or not re.search(rf"/|{_WEIGHT_FILE}|^(?:checkpoint|ckpt|step|epoch)[-_]?[0-9]+$", value):
+        return False  # a word such as `auto` or `latest`: the script picks for itself
+    old, new = os.path.abspath(os.path.expanduser(value)), os.path.abspath(checkpoint)
+    if os.path.commonpath([old, new]) == old:
+        return False  # the folder that the script searches, or the file that it overwrites
+    if bool(re.search(_WEIGHT_FILE, old)) != bool(re.search(_WEIGHT_FILE, new)):
+        return False  # the flag wants a file and this is a folder, or the reverse
+    if re.fullmatch(_RESUMES, option.name):
+        return True
+    return bool(re.fullmatch(_MAY_RESUME, option.name)) and os.path.dirname(old) == os.path.dirname(new)

@@ -1,0 +1,165 @@
+"""Decides whether the checkpoint is this training's own.
+
+The folder alone does not say: folds and stages often share one, and fold 1 must never continue from fold 3's weights.
+So each training notes its start in the state directory, and a checkpoint belongs to the one that ran when it was made.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    Start = dict[str, Any]
+
+_LARGEST_RECORD = 1 << 18
+
+_starts_here: list[Start] = []  # this process's, for when there is no state directory to write to
+_handed_over = False
+
+
+class Training:
+    def __init__(self, name: str, folder: Any, rank: int, depth: int = 0, versioned: bool = False) -> None:
+        self._name, self._rank, self._versioned = name, rank, versioned
+        self._depth = depth  # how many folders down the checkpoints' names reach
+        self._remote = "://" in str(folder)
+        self._own = os.path.realpath(folder)
+        self._folder = os.path.dirname(os.path.dirname(self._own)) if versioned else self._own
+
+    def begin(self, notify: Callable[..., None], given: Any, has_format: Callable[[str], bool]) -> str | None:
+        """Announce the training. Return the checkpoint to use in place of what the script has `given`, if any."""
+        global _handed_over
+        if self._remote:
+            return None
+        notify("trainer", name=self._name, directory=self._folder, own_directory=self._own)
+        start = self._note_start()
+        checkpoint = os.environ.get("STALLWATCH_CHECKPOINT", "").rstrip("/")
+        if not checkpoint or os.environ.get("STALLWATCH_AUTO_RESUME") != "1" or _handed_over:
+            return None
+        if not (os.path.exists(checkpoint) and self._holds(checkpoint) and has_format(checkpoint)):
+            return None
+        refusal = self._refusal(checkpoint, start)
+        if refusal:
+            notify("not-resumed", name=self._name, checkpoint=checkpoint, reason=refusal)
+            return None
+        _handed_over = True
+        if self._script_knows_better(given, checkpoint):
+            return None
+        notify("resumed", name=self._name, checkpoint=checkpoint)
+        return checkpoint
+
+    def _holds(self, checkpoint: str) -> bool:
+        steps = _steps_down(self._folder, checkpoint)
+        if self._versioned:
+            return steps is not None and steps[1:2] == ["checkpoints"] and len(steps) <= 2 + self._depth
+        return steps is not None and len(steps) <= self._depth
+
+    def _script_knows_better(self, given: Any, checkpoint: str) -> bool:
+        if given and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+            return True  # torchrun has restarted the ranks since the checkpoint was chosen
+        if not isinstance(given, (str, os.PathLike)) or not os.path.exists(given):
+            return False
+        if os.path.samefile(given, checkpoint):
+            return True
+        # A later one in the same folder was passed over for a reason: it is torn, or did not load.
+        return not self._holds(os.fspath(given).rstrip("/")) and _written(os.fspath(given)) > _written(checkpoint)
+
+    def _note_start(self) -> Start:
+        import zlib
+
+        words = [word for word in sys.argv if not word.startswith(("--local_rank", "--local-rank"))]
+        command = zlib.crc32(ascii(words).encode())  # not the words themselves, which may hold a secret
+        attempt = [
+            os.environ.get(name, "0") for name in ("STALLWATCH_ATTEMPT", "STALLWATCH_JOB", "TORCHELASTIC_RESTART_COUNT")
+        ]
+        earlier = [start for start in self._starts(self._rank) if start["attempt"] == attempt]
+        alike = [start for start in earlier if start["command"] == command]
+        rivals = {start["pid"] for start in earlier if start["own"] == self._own or start in alike} - {os.getpid()}
+        start = {
+            "time": time.time(),
+            "attempt": attempt,
+            "folder": self._folder,
+            "own": self._own,
+            "command": command,
+            "turn": earlier[-1]["turn"] + 1 if earlier else 0,
+            "turn_in_command": alike[-1]["turn_in_command"] + 1 if alike else 0,
+            "pid": os.getpid(),
+            "overlaps": any(os.path.exists(f"/proc/{pid}") for pid in rivals),
+        }
+        _starts_here.append(start)
+        _append(self._rank, start)
+        return start
+
+    def _starts(self, rank: int) -> list[Start]:
+        return [start for start in _read(rank) or _starts_here if start["folder"] == self._folder]
+
+    def _refusal(self, checkpoint: str, me: Start) -> str | None:
+        written = _written(checkpoint)
+        starts = self._starts(0)  # every rank goes by rank 0's record, so that all decide alike
+        first_attempts = [start for start in [*starts, me] if start["attempt"][0] == "0" and start["turn"] == 0]
+        run_began = first_attempts[-1]["time"] if first_attempts else 0.0
+        before = [start for start in starts if run_began <= start["time"] < written]
+        if not before or me["attempt"][0] == "0":  # adopted from before this run
+            return "it is for the first training in that folder" if me["turn"] else None
+        writers = [start for start in before if _steps_down(start["own"], checkpoint) is not None]
+        if not writers:
+            return "another job wrote it"
+        writer = writers[-1]
+        fellows = [start for start in starts if start["attempt"] == writer["attempt"]]
+        if any(start["overlaps"] for start in fellows):
+            return "several trainings were saving to that folder at once"
+        # The command line tells trainings apart only where it differed: it may hold a date or a port.
+        keys = ("command", "turn_in_command") if len({start["command"] for start in fellows}) > 1 else ("turn",)
+        if any(me[key] != writer[key] for key in keys):
+            return f"it belongs to training {writer['turn'] + 1} in that folder, and this is training {me['turn'] + 1}"
+        return None
+
+
+def _steps_down(folder: str, path: str) -> list[str] | None:
+    """The folders between `folder` and `path`, or None if `path` lies elsewhere."""
+    between = os.path.relpath(os.path.realpath(os.path.dirname(path)), folder).split(os.sep)
+    return None if between[0] == ".." else [name for name in between if name != "."]
+
+
+def _written(path: str) -> float:
+    # A folder's own time does not change when its files are overwritten.
+    if os.path.isdir(path):
+        with os.scandir(path) as entries:
+            return max((entry.stat(follow_symlinks=False).st_mtime for entry in entries), default=0.0)
+    return os.path.getmtime(path)
+
+
+def _record(rank: int) -> str:
+    """One file a rank, since appends from several hosts can overwrite each other."""
+    return os.path.join(os.environ["STALLWATCH_STATE_DIR"], "trainings", f"rank-{rank}.jsonl")
+
+
+def _read(rank: int) -> list[Start]:
+    import json
+
+    try:
+        with open(_record(rank), "rb") as file:
+            lines = file.read().splitlines()
+        return [json.loads(line) for line in lines if line.endswith(b"}")]
+    except (KeyError, OSError, ValueError):
+        return []
+
+
+def _append(rank: int, start: Start) -> None:
+    import json
+
+    try:
+        path = _record(rank)
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        full = os.path.exists(path) and os.path.getsize(path) > _LARGEST_RECORD
+        starts = [*_read(rank)[-200:], start] if full else [start]
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if full else os.O_APPEND)
+        with open(os.open(path, flags, 0o600), "w") as file:
+            # The line break comes first, so that a line cut short by a kill spoils no other.
+            file.write("".join("\n" + json.dumps(start) for start in starts))
+    except (KeyError, OSError):
+        return

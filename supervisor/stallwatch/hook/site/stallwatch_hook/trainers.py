@@ -1,0 +1,127 @@
+"""Tells the supervisor where a known trainer saves, and hands that trainer the checkpoint on a restart."""
+
+from __future__ import annotations
+
+import os
+
+from . import handover, saves
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    Notify = Callable[..., None]
+    # Given a call's arguments by name, returns those to change.
+    Amend = Callable[[Notify, Any, dict[str, Any]], dict[str, Any]]
+
+
+def install(after_import: Callable[[str, Callable[[Any], None]], None], notify: Notify) -> None:
+    def amend(module_name: str, class_name: str, method: str, changes: Amend) -> None:
+        after_import(module_name, lambda module: _wrap(getattr(module, class_name, None), method, changes, notify))
+
+    amend("transformers.trainer", "Trainer", "train", _transformers)
+    amend("composer.trainer.trainer", "Trainer", "__init__", _composer)
+    # Not `fit` itself: only here, within it, has Lightning attached every callback and agreed on the folder among
+    # the ranks. Asking a logger for its folder any earlier can start an experiment on a server.
+    restore = "_restore_modules_and_callbacks"
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        amend(package + ".trainer.connectors.checkpoint_connector", "_CheckpointConnector", restore, _lightning)
+        amend(package + ".trainer.connectors.checkpoint_connector", "CheckpointConnector", restore, _lightning)
+        amend(package + ".trainer.trainer", "Trainer", restore, _lightning)
+    saves.install(after_import, notify)
+
+
+def _wrap(owner: Any, method: str, changes: Amend, notify: Notify) -> None:
+    import functools
+    import inspect
+
+    original = getattr(owner, method, None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def with_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            call = inspect.signature(original).bind(self, *args, **kwargs)
+            passed = set(call.arguments)
+            call.apply_defaults()
+            changed = changes(notify, self, dict(call.arguments))
+            if changed:
+                call.arguments.update((name, changed[name]) for name in changed if name in call.arguments)
+                for name in set(call.arguments) - passed - set(changed):
+                    del call.arguments[name]
+                args, kwargs = call.args[1:], call.kwargs
+        except Exception:  # a release that we do not know: the call goes on as the script made it
+            pass
+        return original(self, *args, **kwargs)
+
+    setattr(owner, method, with_checkpoint)
+
+
+def _transformers(notify: Notify, trainer: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    if arguments.get("trial") is not None:  # each trial of a search is another model
+        return {}
+    given = arguments["resume_from_checkpoint"]
+    training = handover.Training("transformers", trainer.args.output_dir, trainer.args.process_index)
+    checkpoint = training.begin(notify, given, lambda path: os.path.isfile(os.path.join(path, "trainer_state.json")))
+    return {"resume_from_checkpoint": checkpoint} if checkpoint else {}
+
+
+def _lightning(notify: Notify, connector: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    trainer = getattr(connector, "trainer", connector)
+    tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+    if trainer.state.fn != "fit" or tuning:
+        return {}
+    savers: dict[str, Any] = {}
+    for callback in trainer.checkpoint_callbacks:
+        # Lightning refuses to continue from a checkpoint that has no optimizer.
+        if getattr(callback, "dirpath", None) and not getattr(callback, "save_weights_only", False):
+            savers.setdefault(str(callback.dirpath), []).append((getattr(callback, "filename", "") or "").count("/"))
+    changes: dict[str, Any] = {}
+    for folder, depths in savers.items():
+        versioned = _is_versioned(folder, trainer.loggers)
+        training = handover.Training("lightning", folder, trainer.global_rank, max(depths), versioned)
+        checkpoint = training.begin(notify, arguments["checkpoint_path"], lambda path: path.endswith(".ckpt"))
+        if checkpoint:
+            # The job's own file. Left to torch, it is refused if a hyper-parameter is any object of the job's.
+            changes = {"checkpoint_path": checkpoint, "weights_only": bool(arguments.get("weights_only"))}
+    return changes
+
+
+def _is_versioned(folder: str, loggers: list[Any]) -> bool:
+    """Whether the folder is NAME/VERSION/checkpoints, where each start gets a new version."""
+    import re
+
+    # A number, or a tracker's random id. Only rank 0 may ask a logger, and all ranks must come to one answer.
+    trackers = ("Wandb", "MLFlow", "Comet", "Neptune", "Aim")
+    tracked = any(base.__name__.startswith(trackers) for logger in loggers[:1] for base in type(logger).__mro__)
+    version = r"version_\d+|[a-z0-9]{8}|[0-9a-f]{24,32}|[A-Z0-9]+-\d+" if tracked else r"version_\d+"
+    return re.search(rf"(?:^|/)(?:{version})/checkpoints/?$", folder) is not None
+
+
+def _composer(notify: Notify, trainer: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    folder, filename = arguments["save_folder"], arguments["save_filename"]
+    callbacks = (
+        arguments["callbacks"] if isinstance(arguments["callbacks"], (list, tuple)) else [arguments["callbacks"]]
+    )
+    for callback in reversed(callbacks):
+        if type(callback).__name__ == "CheckpointSaver":
+            folder, filename = callback.folder, callback.filename.filename
+    run_name = arguments["run_name"] or os.environ.get("COMPOSER_RUN_NAME") or os.environ.get("RUN_NAME")
+    folder = str(folder or "").replace("{run_name}", run_name or "{run_name}")
+    if not folder or "{" in folder or arguments["save_weights_only"]:  # a made-up run name is new on each start
+        return {}
+    training = handover.Training("composer", folder, int(os.environ.get("RANK", "0")), str(filename).count("/"))
+    checkpoint = training.begin(notify, arguments["load_path"], _is_composers)
+    if not checkpoint:
+        return {}
+    # The script's options for loading were meant for its initial weights; Composer's autoresume drops them too.
+    dropped = dict.fromkeys(("load_object_store", "load_ignore_keys", "load_exclude_algorithms"))
+    # After a step back, Composer would refuse to start beside the later checkpoint that was rejected.
+    return {"load_path": checkpoint, "load_weights_only": False, "autoresume": False, "save_overwrite": True, **dropped}
+
+
+def _is_composers(path: str) -> bool:
+    if os.path.isdir(path):
+        return os.path.isfile(os.path.join(path, ".metadata"))
+    return not {"pt", "tar", "tgz"}.isdisjoint(os.path.basename(path).split(".")[-2:])
