@@ -1,0 +1,97 @@
+"""Moves aside what stands between a job and its newest whole checkpoint, where that is safe."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from stallwatch.checkpoints import aside, pointers, undo
+from stallwatch.checkpoints.layouts import accelerate, nemo
+from stallwatch.checkpoints.model import Checkpoint, Choice
+from stallwatch.checkpoints.ownership import is_within
+from stallwatch.checkpoints.search import Candidate
+from stallwatch.checkpoints.writers import open_for_writing
+
+
+@dataclass
+class Verdict:
+    candidate: Candidate
+    checkpoint: Checkpoint
+    rejected: bool
+    torn: bool  # and newer than every whole one in its series
+    movable: bool
+
+
+def finish_interrupted(directories: Sequence[str], held: Collection[str], choice: Choice) -> None:
+    for directory in directories:
+        for home in undo.homes(directory):
+            for entry in undo.entries_under(home, directory)[0]:
+                sources = [entry.source(move.name) for move in entry.record.moves]
+                if entry.record.state == "begun" and not _is_written(sources, _in_use(held)):
+                    try:
+                        with aside.locked(home):
+                            choice.moved += entry.carry_out()
+                    except OSError as error:
+                        choice.notes.append(f"The move in {entry.path} could not be finished: {error.strerror}.")
+
+
+def clear_the_way(
+    verdicts: list[Verdict], held: Collection[str], is_ours: Callable[[str], bool], choice: Choice
+) -> None:
+    """`verdicts` are newest first."""
+    unwanted = [verdict for verdict in verdicts if (verdict.torn or verdict.rejected) and verdict.movable]
+    in_use = _in_use(held) if unwanted else set()
+    for directory in dict.fromkeys(verdict.candidate.directory for verdict in verdicts):
+        here = [verdict for verdict in verdicts if verdict.candidate.directory == directory]
+        leaving = []
+        for verdict in (verdict for verdict in unwanted if verdict.candidate.directory == directory):
+            if _is_written(verdict.candidate.paths, in_use):
+                choice.notes.append(f"{verdict.candidate.path} is left in place: a live process is writing to it.")
+            else:
+                leaving.append(verdict)
+        best = next((one.candidate for one in here if one.checkpoint.resumable and not one.rejected), None)
+        if best or leaving:
+            try:
+                _change(directory, leaving, best, is_ours, choice)
+            except OSError as error:
+                choice.notes.append(
+                    f"{directory} could not be put in order ({error.strerror}), so a job that picks its own "
+                    "newest checkpoint may take a torn one."
+                )
+    for moved in choice.moved:
+        choice.usable_weights = [
+            moved.destination + path.removeprefix(moved.source) if is_within(path, moved.source) else path
+            for path in choice.usable_weights
+        ]
+
+
+def _change(
+    directory: str, leaving: list[Verdict], best: Candidate | None, is_ours: Callable[[str], bool], choice: Choice
+) -> None:
+    moves = []
+    for verdict in leaving:
+        reason = verdict.checkpoint.reason if verdict.torn else "it looked whole, but the run must not resume from it"
+        # NeMo's marker goes last, so that the checkpoint never stands there without it.
+        for path in filter(None, [*verdict.candidate.paths, nemo.unfinished_marker(verdict.candidate.path)]):
+            moves.append(aside.Move(os.path.basename(path), reason, os.lstat(path).st_ino))
+    repairs = pointers.plan(directory, best, [move.name for move in moves], is_ours)
+    if not moves and not repairs:
+        return
+    home = directory
+    if os.path.basename(directory) == "checkpoints" and any(accelerate.FOLDER.fullmatch(move.name) for move in moves):
+        # Accelerate takes everything in its folder for a checkpoint: it would crash on ours, or delete it.
+        directory = os.path.realpath(directory) if os.path.islink(directory) else directory
+        home = os.path.dirname(directory)
+    with aside.locked(home):
+        choice.moved += aside.begin(directory, home, moves, repairs).carry_out()
+    for repair in repairs:
+        now = "is a copy of" if repair.kind == "copy" else "names"
+        outcome = f"now {now} {repair.after}" if repair.after else "was removed: it named no whole checkpoint"
+        choice.notes.append(f"{os.path.join(directory, repair.name)} {outcome}.")
+
+
+def _in_use(held: Collection[str]) -> set[str]:
+    return open_for_writing() | set(map(os.path.realpath, held))
+
+
+def _is_written(paths: list[str], in_use: set[str]) -> bool:
+    return any(is_within(used, real) for real in map(os.path.realpath, paths) for used in in_use)

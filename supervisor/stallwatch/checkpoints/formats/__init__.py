@@ -1,0 +1,1 @@
+"""Proofs for single files, from their headers alone. One module a file format."""

@@ -1,0 +1,157 @@
+"""The evidence about one checkpoint. A layout asks for the files that it needs; each is read once."""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
+
+from stallwatch.checkpoints import names
+from stallwatch.checkpoints.formats import safetensors_file, torch_file
+from stallwatch.checkpoints.formats.reading import Torn, Unproven, read_json
+
+_MAX_FILES = 200_000
+_MAX_DEPTH = 5
+_MAX_RANKS = 1 << 17
+
+_Result = TypeVar("_Result")
+
+
+class Inspection:
+    def __init__(self, path: str, members: Collection[str] = (), checksums: bool = False) -> None:
+        """`members` names the files of a checkpoint that is not a folder; they lie beside `path`."""
+        self.path = path
+        self.name = os.path.basename(path)
+        self.root = os.path.dirname(path) if members else path
+        self.checksums = checksums
+        self.files: dict[str, os.stat_result] = {}  # by their paths under the root
+        self.folders: set[str] = set()
+
+        self.faults: list[str] = []  # each proves it torn
+        self.doubts: list[str] = []  # each stands in the way of a proof
+        self.readable = True
+        self.step: int | None = None  # from the content
+        self.format: str | None = None  # where the content tells more than the layout
+        self.marker: str | None = None  # the file that is written last
+        self.counted: set[str] = set()  # files whose number the checkpoint itself states
+        self.resumable = True
+        self.movable = True
+        self._intact: dict[str, bool] = {}
+
+        if members:
+            for member in members:
+                self._add(member)
+        else:
+            self._list()
+
+    @property
+    def modified(self) -> float:
+        if not self.files:
+            return self.read("", lambda path: os.stat(path).st_mtime) or 0.0
+        return max(status.st_mtime for status in self.files.values())
+
+    def matching(self, pattern: str | re.Pattern[str]) -> list[str]:
+        return sorted(filter(re.compile(pattern).fullmatch, self.files))
+
+    def read(self, name: str, reader: Callable[[str], _Result]) -> _Result | None:
+        """Call `reader` on a file, and put whatever goes wrong on record."""
+        try:
+            return reader(os.path.join(self.root, name))
+        except Torn as error:
+            self.faults.append(f"{name} {error}")
+        except Unproven as error:
+            self.doubts.append(f"{name} {error}")
+        except FileNotFoundError:
+            self.faults.append(f"{name or self.name} is missing")
+        except OSError as error:
+            self.doubts.append(f"{name or self.name} cannot be read: {error.strerror}")
+            self.readable = False
+        return None
+
+    def require(self, *needed: str) -> bool:
+        """Check files that must be there. True if all are whole."""
+        verdicts = [self._verify(name, needed=True) for name in needed]
+        return all(verdicts)
+
+    def require_each(self, template: str, numbers: int) -> None:
+        """Require one file for each rank, as in `require_each("rng_state_{}.pth", 8)`."""
+        self.require(*map(template.format, range(min(numbers, len(self.files) + 1, _MAX_RANKS))))
+
+    def check(self, present: Iterable[str]) -> None:
+        """Check files that nothing asks for by name, so that one of a foreign format does no harm."""
+        for name in present:
+            self._verify(name, needed=False)
+
+    def is_intact(self, name: str) -> bool:
+        return self._intact.get(name, False)
+
+    def json(self, name: str) -> dict[str, Any]:
+        content = self.read(name, read_json)
+        return content if isinstance(content, dict) else {}
+
+    def entries(self, name: str, nested: Collection[str] = ()) -> dict[str, object]:
+        """The plain values in a torch file; none if it does not give them up."""
+        try:
+            return torch_file.entries(os.path.join(self.root, name), nested)
+        except (Torn, Unproven, OSError):
+            return {}
+
+    def _verify(self, name: str, needed: bool) -> bool:
+        if name not in self._intact:
+            self._intact[name] = bool(self.read(name, lambda path: self._prove(path, needed)))
+        return self._intact[name]
+
+    def _prove(self, path: str, needed: bool) -> bool:
+        if path.endswith(".safetensors"):
+            safetensors_file.check(path)
+        elif path.endswith(".json"):
+            read_json(path)
+        else:
+            try:
+                torch_file.check(path, self.checksums)
+            except torch_file.Foreign as error:
+                if needed:
+                    raise Torn(str(error)) from None
+                return False
+        return True
+
+    def _list(self) -> None:
+        pending, seen = [""], set()
+        while pending:
+            folder = pending.pop()
+            real = os.path.realpath(os.path.join(self.root, folder))
+            if real in seen or folder.count("/") >= _MAX_DEPTH:
+                continue
+            seen.add(real)
+            for entry in self.read(folder, os.listdir) or ():
+                if len(self.files) + len(self.folders) >= _MAX_FILES:
+                    self.doubts.append(f"it holds more than {_MAX_FILES:,} files, which are too many to check")
+                    self.readable = False
+                    return
+                if entry != names.ASIDE and self._add(name := os.path.join(folder, entry)):
+                    pending.append(name)
+
+    def _add(self, name: str) -> bool:
+        """True for a folder."""
+        try:
+            status = os.stat(os.path.join(self.root, name))
+        except PermissionError:
+            self.read(name, os.stat)
+            return False
+        except OSError:
+            return False  # gone, or a link that leads nowhere: a layout that needs it will say so
+        if stat.S_ISDIR(status.st_mode):
+            self.folders.add(name)
+            return True
+        self.files[name] = status
+        return False
+
+
+def count(value: object) -> int | None:
+    """A value from a checkpoint, if it can be a number of steps or ranks."""
+    return value if type(value) is int and 0 <= value < 1 << 63 else None
+
+
+def highest(pattern: str, files: Iterable[str]) -> int:
+    """One more than the highest rank in the names, which the pattern's group picks out."""
+    return max((int(found[1]) + 1 for name in files if (found := re.fullmatch(pattern, name))), default=0)

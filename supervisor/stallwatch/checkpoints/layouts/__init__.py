@@ -1,0 +1,36 @@
+"""One module a checkpoint layout, and the order in which they are tried on a folder."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from stallwatch.checkpoints.inspection import Inspection
+from stallwatch.checkpoints.layouts import accelerate, dcp, deepspeed, megatron, nemo, orbax, plain, trainer, weights
+
+
+class Layout(NamedTuple):
+    name: str
+    check: Callable[[Inspection], str]  # records faults; returns the proof, which holds if there are none
+    counts_steps: bool = False  # a bare number in its name is the step
+    has_marker: bool = True  # something in it shows that the save ended
+
+
+TRAINER = Layout("trainer", trainer.check, counts_steps=True)
+FILES = Layout("torch", plain.check_files, has_marker=False)
+FOLDER = Layout("torch", plain.check_folder, has_marker=False)
+EXPORT = Layout("export", weights.check_export)
+UNKNOWN = Layout("unknown", plain.check_unknown, has_marker=False)
+
+_BY_CONTENT: tuple[tuple[Callable[[str, Collection[str]], bool], Layout], ...] = (
+    (trainer.recognises, TRAINER),
+    (accelerate.recognises, Layout("accelerate", accelerate.check, has_marker=False)),
+    (orbax.recognises, Layout("orbax", orbax.check, counts_steps=True)),
+    (nemo.recognises, Layout("nemo", nemo.check)),
+    (deepspeed.recognises, Layout("deepspeed", deepspeed.check)),
+    (megatron.recognises, Layout("megatron", megatron.check)),
+    (dcp.recognises, Layout("dcp", dcp.check)),
+)
+
+
+def recognise(name: str, entries: Collection[str]) -> Layout | None:
+    """The framework that wrote a folder, from its name and the names in it."""
+    return next((layout for recognises, layout in _BY_CONTENT if recognises(name, entries)), None)

@@ -1,0 +1,31 @@
+"""Accelerate's `save_state`. It has no commit marker, but each rank writes its random state after the rest."""
+
+import re
+from collections.abc import Collection
+
+from stallwatch.checkpoints.inspection import Inspection, highest
+from stallwatch.checkpoints.layouts import contents, deepspeed
+
+FOLDER = re.compile(r"checkpoint_\d+")
+_RNG = r"random_states_(\d+)\.pkl"
+# Save hooks, as in diffusers, put the weights in folders and under names of their own.
+_WEIGHTS = r"(?!optimizer|scheduler|sampler|scaler|dl_state|training_args).*\.(safetensors|bin|distcp|pt|pth)"
+
+
+def recognises(name: str, entries: Collection[str]) -> bool:
+    return any(re.fullmatch(_RNG, entry) for entry in entries) or (
+        "optimizer.bin" in entries and "trainer_state.json" not in entries
+    )
+
+
+def check(inspection: Inspection) -> str:
+    inspection.marker = "random_states_0.pkl"
+    inspection.require_each("random_states_{}.pkl", highest(_RNG, inspection.files) or 1)
+    if deepspeed.check_parts(inspection):
+        deepspeed.require_pointer(inspection)
+    else:
+        if not inspection.matching(_WEIGHTS):
+            inspection.faults.append("the file of weights is missing")
+        contents.require_any(inspection, r"optimizer([^/]*\.bin|_\d+/.*)", "optimizer.bin")
+    contents.check(inspection)
+    return "the weights, the optimizer and the random states are whole"

@@ -1,0 +1,57 @@
+"""Orbax. A save ends in a rename, or in commit_success.txt where a rename is not atomic."""
+
+from collections.abc import Collection
+
+from stallwatch.checkpoints.formats.reading import Torn, open_regular, size_of
+from stallwatch.checkpoints.inspection import Inspection
+
+_TEMPORARY = ".orbax-checkpoint-tmp"
+_METADATA = "_CHECKPOINT_METADATA"
+_COMMITTED = "commit_success.txt"
+_OCDBT_MAGIC = b"\x0c\xdb"  # begins manifests and tree nodes; two more bytes and the length follow
+
+
+def recognises(name: str, entries: Collection[str]) -> bool:
+    return _TEMPORARY in name or _METADATA in entries or _COMMITTED in entries
+
+
+def check(inspection: Inspection) -> str:
+    if any(_TEMPORARY in name for name in (inspection.name, *inspection.folders)):
+        inspection.faults.append("it still has its temporary name: the save was never committed")
+        return ""
+    committed = _COMMITTED in inspection.files
+    inspection.marker = _COMMITTED if committed else _METADATA
+    metadata = inspection.json(_METADATA) if _METADATA in inspection.files or not committed else {}
+    if not committed and not inspection.faults and not metadata.get("commit_timestamp_nsecs"):
+        inspection.faults.append(f"it was never committed: there is no {_COMMITTED} and no commit time")
+    items = metadata.get("item_handlers")
+    for item in items if isinstance(items, dict) else ():
+        if item not in inspection.folders:
+            inspection.faults.append(f"the item {item} is missing")
+    for name in inspection.matching(r"(.*/)?(_METADATA|_sharding|array_metadatas/process_\d+)"):
+        inspection.json(name)
+    _check_databases(inspection)
+    return "the save was committed and its indexes are whole; the lengths of its arrays are not checked"
+
+
+def _check_databases(inspection: Inspection) -> None:
+    stores = {name.rpartition("ocdbt.process_")[0] for name in inspection.folders if "ocdbt.process_" in name}
+    for store in sorted(stores):
+        inspection.json(f"{store}_METADATA")
+        inspection.read(f"{store}manifest.ocdbt", _check_length)
+    data = inspection.matching(r"(.*/)?d/[0-9a-f]{32}")
+    inspection.counted.update(data)  # their names are random
+    for name in data:
+        inspection.read(name, _check_length)
+    for folder in sorted(inspection.folders):
+        if folder.rpartition("/")[2] == "d" and stores and not any(name.startswith(f"{folder}/") for name in data):
+            inspection.faults.append(f"the data in {folder} is missing")
+
+
+def _check_length(path: str) -> None:
+    with open_regular(path) as file:
+        head, size = file.read(12), size_of(file)
+    if not size:
+        raise Torn("is empty")
+    if head.startswith(_OCDBT_MAGIC) and size < max(12, int.from_bytes(head[4:], "little")):
+        raise Torn("is cut short: it has fewer bytes than its header says")

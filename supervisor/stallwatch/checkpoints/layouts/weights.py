@@ -1,0 +1,59 @@
+"""Model weights as `save_pretrained` writes them, inside a checkpoint or as a finished export."""
+
+import os
+import re
+from collections.abc import Collection
+
+from stallwatch.checkpoints import names
+from stallwatch.checkpoints.inspection import Inspection
+
+CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
+_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.(?:safetensors|bin))")
+_TRAINING_STATE = re.compile(r"optim|sched|rng|random_state|state.*\.(pt|pth|bin|pkl)$|ckpt|checkpoint.*\.pth?$")
+
+
+def is_export(entries: Collection[str]) -> bool:
+    described = any(name in CONFIGS or name.endswith(".index.json") for name in entries)
+    return described and not any(_TRAINING_STATE.search(name) for name in entries)
+
+
+def check_shards(inspection: Inspection) -> None:
+    """Every shard that an index lists, or that another shard's name implies, must be whole."""
+    for index in inspection.matching(r".*\.(safetensors|bin)\.index\.json"):
+        listed = inspection.json(index).get("weight_map")
+        shards = {os.path.basename(str(shard)) for shard in listed.values()} if isinstance(listed, dict) else set()
+        inspection.require(
+            *(os.path.join(os.path.dirname(index), shard) for shard in sorted(shards) if "\0" not in shard)
+        )
+    sets = {(found[1], found[3], int(found[4])) for name in inspection.files if (found := _SHARD.fullmatch(name))}
+    for before, after, total in sets:
+        shards = {f"{before}{number:05d}{after}" for number in range(1, min(total, len(inspection.files) + 1) + 1)}
+        inspection.require(*sorted(shards))
+        inspection.counted |= shards
+
+
+def require_index(inspection: Inspection) -> None:
+    if inspection.matching(r"(pytorch_)?model-\d+-of-\d+\.\w+") and not inspection.matching(r"[^/]*\.index\.json"):
+        inspection.faults.append("the index of the weights' shards is missing")
+
+
+def usable(inspection: Inspection) -> list[str]:
+    """The whole weights in a checkpoint. Shards count only if all of them are whole."""
+    found = [name for name in inspection.files if names.WEIGHTS.fullmatch(os.path.basename(name))]
+    shards = [match for name in found if (match := _SHARD.fullmatch(name))]
+    if shards and sum(inspection.is_intact(shard[0]) for shard in shards) < int(shards[0][4]):
+        found = [name for name in found if not _SHARD.fullmatch(name)]
+    return [os.path.join(inspection.root, name) for name in sorted(found) if inspection.is_intact(name)]
+
+
+def check_export(inspection: Inspection) -> str:
+    inspection.resumable = inspection.movable = False
+    check_shards(inspection)
+    require_index(inspection)
+    tensors = inspection.matching(r".*\.(safetensors|bin|pt|pth)")
+    inspection.check([*tensors, *(name for name in CONFIGS if name in inspection.files)])
+    if not tensors:
+        inspection.faults.append("the weights are missing")
+    elif re.fullmatch(r"checkpoint-\d+", inspection.name):
+        inspection.faults.append("it holds no training state: a model export, or a save that stopped after the weights")
+    return "a finished model export: it holds no training state to resume from"

@@ -1,0 +1,67 @@
+"""What the name of a file or folder says about the checkpoint in it."""
+
+import re
+from typing import NamedTuple
+
+ASIDE = ".stallwatch-aside"
+
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".pickle", ".pth.tar", ".pt.tar")
+STATE_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
+
+TEMPORARY = re.compile(r"(^|/)(\.tmp\w*|\.nfs\w+|[^/]*\.(tmp|temp|part|partial|lock))$")
+LATEST = re.compile(r"(?<![a-z])(last|latest|current|newest)(?![a-z])", re.I)
+FINISHED = re.compile(r"(?<![a-z])(final|export|exported|merged)(?![a-z])", re.I)
+WEIGHTS = re.compile(r"(pytorch_|adapter_|diffusion_pytorch_)?model(_fsdp)?([-_][-\w]*\d)?\.(safetensors|bin|pt|pth)")
+PART = re.compile(r"[-_.]?(?<![a-z])(rank|stage|shard|part|[ptdm]p)[-_=]?(\d{1,6})(?!\d)", re.I)
+
+_ROLE = re.compile(r"(?<![a-z])(model|weights|optim|optimizer|opt|scheduler|sched|scaler|ema|rng)(?![a-z])", re.I)
+_SAVE_WORDS = "checkpoint|ckpt|chkpt|snapshot|save|state|model|weights"
+_NUMBER = r"(\d{1,18})(?!\d|\.\d)"
+_STEP = re.compile(rf"(?<![a-z])(?:(?:global_?)?steps?|iter|iteration|it|updates?|ba|batch)[-_=]?{_NUMBER}", re.I)
+_EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep)[-_=]?{_NUMBER}", re.I)
+_BARE = re.compile(rf"(?:^|[-_]|(?<!\d)\.|{_SAVE_WORDS}){_NUMBER}(?![a-z])", re.I)
+_CHECKPOINT_WORD = re.compile(
+    rf"{_SAVE_WORDS}|(?<![a-z])(step|iter|epoch|ep\d|last|latest|best|stage|rank)|^\d+\.", re.I
+)
+_NUMBERED_FOLDER = re.compile(
+    r"^\d+$|(?<![a-z])(checkpoint|ckpt|chkpt|snapshot|save|(global_?)?step|iter|iteration|update|epoch|ep)s?[-_=]?\d+"
+    r"(?![a-z])|\.ckpt$|\.orbax-checkpoint-tmp",
+    re.I,
+)
+
+
+class Number(NamedTuple):
+    value: int
+    is_step: bool  # the name says so; otherwise it may count epochs or saves
+
+
+def number_in(name: str) -> Number | None:
+    name = PART.sub("", name).partition(".orbax-checkpoint-tmp")[0]
+    if found := _STEP.search(name):
+        return Number(int(found[1]), True)
+    if found := _EPOCH.search(name):
+        return Number(int(found[1]), False)
+    bare = _BARE.findall(name)
+    return Number(int(bare[-1]), False) if bare else None
+
+
+def series_of(name: str) -> str:
+    """The same for all the names that one save routine makes."""
+    name = re.sub(r"-v\d+(?=\.ckpt$)|\.orbax-checkpoint-tmp.*", "", name)
+    return re.sub(r"\d+(\.\d+)?", "#", name)
+
+
+def set_of(name: str) -> str:
+    """The same for files saved together: one a rank or stage, or model_5.pt and optimizer_5.pt."""
+    if name.endswith(".ckpt"):
+        return PART.sub("", name)
+    stem = re.sub(r"\.\w+(\.tar)?$", "", PART.sub("", name))
+    return re.sub(r"[-_]+", "_", _ROLE.sub("", stem)).strip("_.")
+
+
+def suggests_checkpoint(file_name: str) -> bool:
+    return bool(_CHECKPOINT_WORD.search(file_name))
+
+
+def is_checkpoint_folder(name: str) -> bool:
+    return bool(_NUMBERED_FOLDER.search(name))

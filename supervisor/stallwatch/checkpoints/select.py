@@ -1,0 +1,132 @@
+"""Chooses the checkpoint to resume from, and clears the way for a job that picks its own."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+from stallwatch.checkpoints.clearing import Verdict, clear_the_way, finish_interrupted
+from stallwatch.checkpoints.model import Checkpoint, Choice, Inventory
+from stallwatch.checkpoints.ownership import inventory, is_ours
+from stallwatch.checkpoints.scan import age
+from stallwatch.checkpoints.search import find_series
+from stallwatch.checkpoints.series import Save, Series
+from stallwatch.policy.model import Checkpoints
+
+__all__ = ["choose", "inventory"]
+
+
+def choose(
+    directories: Sequence[str],
+    settings: Checkpoints,
+    since: float | None,
+    rejected: Collection[str] = (),
+    act: bool = True,
+    held: Collection[str] = (),
+    before: Inventory | None = None,
+) -> Choice:
+    """The newest whole checkpoint of the run that began at `since`; None takes every checkpoint for its own.
+
+    `rejected` ones are passed over if an earlier one is whole. Nothing in `held`, or that holds a path in it, is moved.
+    With `act` false, nothing changes on disk.
+    """
+    choice = Choice()
+    if act:
+        finish_interrupted(directories, held, choice)
+    owns = partial(is_ours, since=since, before=before)
+    refused = {os.path.realpath(path) for path in rejected}
+    verdicts: list[Verdict] = []
+    foreign: list[Save] = []
+    for candidates in find_series(directories, settings):
+        series = Series(candidates, settings)
+        if not series.holds_training_state:
+            continue
+        ours = {save for save in series.saves if since is None or owns(save.candidate.path, save.inspection.modified)}
+        foreign += [save for save in series.saves if save not in ours]
+        series.saves = [save for save in series.saves if save in ours]
+        for verdict in _newest_first(series, refused):
+            checkpoint = verdict.checkpoint
+            if checkpoint.resumable and checkpoint.committed and not owns(checkpoint.path, checkpoint.committed):
+                checkpoint.whole, checkpoint.resumable = None, False
+                checkpoint.reason = "this run began to overwrite an earlier run's checkpoint, and did not finish"
+            verdicts.append(verdict)
+
+    verdicts.sort(key=lambda verdict: age(verdict.checkpoint), reverse=True)
+    _pick(verdicts, choice)
+    _explain(verdicts, foreign, choice)
+    if act:
+        clear_the_way(verdicts, held, lambda path: owns(path, os.lstat(path).st_mtime), choice)
+    return choice
+
+
+def _newest_first(series: Series, refused: set[str]) -> Iterator[Verdict]:
+    """Verdicts down to the second checkpoint that will do. Only what is newer than the first stands in the way."""
+    good = 0
+    for save in reversed(series.saves):
+        checkpoint = series.judge(save)
+        is_rejected = any(os.path.realpath(path) in refused for path in save.candidate.paths) if refused else False
+        in_the_way = not good and checkpoint.whole is False
+        yield Verdict(save.candidate, checkpoint, is_rejected, in_the_way, save.inspection.movable)
+        good += checkpoint.resumable and not is_rejected
+        if good == 2:
+            return
+
+
+def _pick(verdicts: list[Verdict], choice: Choice) -> None:
+    # last.ckpt is the same state as its numbered twin, and would fail in the same way.
+    twins = {_identity(verdict) for verdict in verdicts if verdict.rejected and verdict.checkpoint.step is not None}
+    for verdict in verdicts:
+        verdict.rejected = verdict.checkpoint.resumable and (verdict.rejected or _identity(verdict) in twins)
+    good = [verdict for verdict in verdicts if verdict.checkpoint.resumable and not verdict.rejected]
+    if not good and (last_resort := [verdict for verdict in verdicts if verdict.rejected]):
+        for verdict in last_resort:
+            verdict.rejected = False
+        good = last_resort[:1]
+        choice.notes.append(f"{good[0].checkpoint.path} is used again, because no earlier checkpoint is whole.")
+    if good:
+        choice.checkpoint = good[0].checkpoint
+        earlier = (one for one in good[1:] if one.checkpoint.step is None or _identity(one) != _identity(good[0]))
+        choice.earlier = next((verdict.checkpoint for verdict in earlier), None)
+    else:
+        _spare_habits(verdicts, choice)
+
+
+def _identity(verdict: Verdict) -> tuple[str, int | None]:
+    return verdict.candidate.directory, verdict.checkpoint.step
+
+
+def _spare_habits(verdicts: list[Verdict], choice: Choice) -> None:
+    """When every save ended, and lacks the same thing, that is how this job saves. It may know how to load them."""
+    finished = [verdict for verdict in verdicts if verdict.torn and verdict.checkpoint.committed]
+    reasons = {verdict.checkpoint.reason for verdict in finished}
+    if len(finished) > 1 and len(reasons) == 1 and (reason := reasons.pop()).endswith("is missing"):
+        for verdict in finished:
+            verdict.movable = False
+        choice.notes.append(f"Every checkpoint was finished, but in each {reason}. They are left in place.")
+
+
+def _explain(verdicts: list[Verdict], foreign: list[Save], choice: Choice) -> None:
+    chosen = choice.checkpoint
+    choice.torn = [verdict.checkpoint for verdict in verdicts if verdict.torn and verdict.checkpoint.format != "export"]
+    choice.usable_weights = [path for torn in choice.torn if _is_newer(torn, chosen) for path in torn.usable]
+    if chosen and chosen.whole is None:
+        choice.notes.append(f"{chosen.path} could not be proved whole: {chosen.reason}.")
+    unjudged = [one.checkpoint for one in verdicts if one.checkpoint.whole is None and not one.checkpoint.resumable]
+    for checkpoint in [checkpoint for checkpoint in unjudged if _is_newer(checkpoint, chosen)][:1]:
+        choice.notes.append(f"{checkpoint.path} is neither used nor moved: {checkpoint.reason}.")
+
+    step = chosen.step if chosen and chosen.step is not None else -1
+    folders = {verdict.candidate.directory for verdict in verdicts}
+    shadows = [
+        (save.number.value, save.candidate.path)
+        for save in foreign
+        if save.number and save.number.value > step and (not folders or save.candidate.directory in folders)
+    ]
+    if shadows:
+        choice.notes.append(
+            f"{max(shadows)[1]} is from before this run and is left alone, but a job that picks its own newest "
+            "checkpoint will take it. Use a new folder, or set checkpoints.adopt to resume from it."
+        )
+
+
+def _is_newer(checkpoint: Checkpoint, chosen: Checkpoint | None) -> bool:
+    return chosen is None or age(checkpoint) > age(chosen)

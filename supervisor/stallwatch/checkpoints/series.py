@@ -1,0 +1,162 @@
+"""Verdicts on the saves of one routine. Each is reached only when it is asked for."""
+
+import os
+import re
+from functools import cached_property
+
+from stallwatch.checkpoints import custom, layouts, names
+from stallwatch.checkpoints.inspection import Inspection
+from stallwatch.checkpoints.layouts import nemo, plain, weights
+from stallwatch.checkpoints.model import Checkpoint
+from stallwatch.checkpoints.search import Candidate
+from stallwatch.policy.model import Checkpoints
+
+_NEIGHBOURS = 4  # on each side, among which whole siblings are sought
+_FAULTS_SHOWN = 3
+_WRITTEN_BY_FRAMEWORKS = re.compile(
+    r"rng_state_\d+\.pth|scaler\.pt|scheduler\.pt|training_args\.bin|common\.pt|meta\.pt|model\.safetensors"
+    r"|(pytorch_model_fsdp|optimizer)[^/]*(\.bin|/.*)|.*(_states\.pt|\.distcp|\.metadata)|mp_rank_.*"
+)
+
+
+class Save:
+    """One candidate, and what its own files show."""
+
+    def __init__(self, candidate: Candidate, settings: Checkpoints) -> None:
+        self.candidate = candidate
+        self.number = names.number_in(candidate.name)
+        self._settings = settings
+
+    @cached_property
+    def inspection(self) -> Inspection:
+        return Inspection(self.candidate.path, self.candidate.members, self._settings.checksums)
+
+    @cached_property
+    def proof(self) -> str:
+        """Reads the files, and leaves the faults in `inspection`."""
+        inspection, settings = self.inspection, self._settings
+        proofs = [self.candidate.layout.check(inspection)]
+        if marker := nemo.unfinished_marker(inspection.path):
+            inspection.faults.insert(0, f"the marker {os.path.basename(marker)} is still beside it")
+            inspection.format, inspection.movable = "nemo", True
+        described = settings.glob or settings.marker or settings.command
+        if described and inspection.format == "unknown":
+            inspection.format, inspection.resumable, inspection.movable = "custom", True, True
+            if settings.marker or settings.command:
+                inspection.doubts.pop()
+            elif not any(status.st_size for status in inspection.files.values()):
+                inspection.faults.append("it is empty")
+        if self.candidate.layout is not layouts.EXPORT:
+            proofs += custom.check(inspection, settings)
+        return "; ".join(filter(None, proofs))
+
+    @property
+    def is_sound(self) -> bool:
+        _ = self.proof
+        return not self.inspection.faults and self.inspection.readable
+
+    @cached_property
+    def shape(self) -> dict[str, str]:
+        """Its files, by names from which its own number is taken out."""
+        files = [name for name in self.inspection.files if not names.TEMPORARY.search(name)]
+        if self.candidate.members:
+            return {f"{names.series_of(name)}{names.PART.findall(name)}": name for name in files}
+        own = re.compile(rf"(step|iter|epoch|ckpt|checkpoint)([-_=]?)0*{self.number.value if self.number else ''}\b")
+        # A small number in a name is as likely to be a rank's or an optimizer's.
+        bare = re.compile(rf"(?<!\d)0*{self.number.value}(?!\d)") if self.number and self.number.value > 9 else own
+        return {bare.sub("#", name) if self._names_step(name) else own.sub("#", name): name for name in files}
+
+    @staticmethod
+    def _names_step(name: str) -> bool:
+        return not names.PART.search(name) and not re.search(r"rng_state|random_states|__\d|layer_", name)
+
+
+class Series:
+    def __init__(self, candidates: list[Candidate], settings: Checkpoints) -> None:
+        self.saves = [Save(candidate, settings) for candidate in candidates]
+        self._settings = settings
+
+    def judge(self, save: Save) -> Checkpoint:
+        inspection, layout, number = save.inspection, save.candidate.layout, save.number
+        faults = list(dict.fromkeys(inspection.faults)) if not save.is_sound else self._lacks(save)
+        whole = False if faults and inspection.readable else None if inspection.doubts else True
+        problems = faults if whole is False else list(dict.fromkeys(inspection.doubts))
+        reason = "; ".join(problems[:_FAULTS_SHOWN]) or save.proof
+        if len(problems) > _FAULTS_SHOWN:
+            reason += f"; and {len(problems) - _FAULTS_SHOWN} more"
+        if not self.holds_training_state:
+            inspection.resumable = inspection.movable = False
+            reason += "; neither its name nor its keys suggest a checkpoint"
+
+        named_step = number is not None and (number.is_step or layout.counts_steps)
+        step = inspection.step
+        if number and (step is None or (number.is_step and layout is layouts.FILES)):
+            step = number.value
+        marker = inspection.files.get(inspection.marker or "")
+        return Checkpoint(
+            path=save.candidate.path,
+            step=step,
+            format=inspection.format or layout.name,
+            whole=whole,
+            reason=reason,
+            modified=inspection.modified,
+            usable=weights.usable(inspection) if whole is False else [],
+            resumable=whole is not False and inspection.resumable and inspection.readable,
+            step_is_exact=named_step or inspection.step is not None,
+            committed=marker.st_mtime if marker else None,
+        )
+
+    @cached_property
+    def holds_training_state(self) -> bool:
+        """Jobs also torch.save their data, samples and predictions."""
+        first = self.saves[0].candidate
+        if not first.members or self._settings.glob or names.suggests_checkpoint(first.name):
+            return True
+        if first.name.endswith(".safetensors"):
+            return self.saves[0].number is not None
+        return any(plain.holds_model_state(save.inspection.entries(save.candidate.name)) for save in self.saves[:2])
+
+    def _lacks(self, save: Save) -> list[str]:
+        """What the whole saves around this one all have, and it has not."""
+        if save.candidate.layout is layouts.EXPORT or save.inspection.format == "unknown":
+            return []
+        at = self.saves.index(save)
+        earlier = self.saves[max(0, at - _NEIGHBOURS) : at][::-1]
+        later = self.saves[at + 1 : at + 1 + _NEIGHBOURS]
+        if all(other.shape.keys() <= save.shape.keys() for other in earlier + later):
+            return []
+        # With a later one among them, a lasting change, such as fewer ranks, does not look like damage.
+        siblings = _whole_among(earlier, save, 2)
+        siblings += _whole_among(later, save, 1 if siblings else 2)
+        if not siblings:
+            return []
+        nearest = siblings[0]
+        lacking = [
+            name
+            for key, name in sorted(nearest.shape.items())
+            if key not in save.shape
+            and name not in nearest.inspection.counted
+            and all(key in sibling.shape for sibling in siblings)
+            and _is_telling(name, save, len(siblings))
+        ]
+        return [f"it lacks {name}, which {nearest.candidate.name} has" for name in lacking]
+
+
+def _whole_among(others: list[Save], save: Save, wanted: int) -> list[Save]:
+    found: list[Save] = []
+    for other in others:
+        if len(found) < wanted and other.candidate.layout is save.candidate.layout and other.is_sound:
+            found.append(other)
+    return found
+
+
+def _is_telling(name: str, save: Save, siblings: int) -> bool:
+    """People add evaluation results and converted weights to a checkpoint; the next one need not have those."""
+    if save.inspection.format == "custom":
+        return bool(save.inspection.doubts)  # a marker or a command has the last word
+    if save.candidate.layout.has_marker:
+        return bool(_WRITTEN_BY_FRAMEWORKS.fullmatch(name)) or (siblings > 1 and name.endswith((".pt", ".pth")))
+    is_state = name.endswith((*names.STATE_SUFFIXES, ".distcp", ".metadata"))
+    return is_state or (
+        save.candidate.layout is layouts.FOLDER and not re.search(r"eval|result|metric|\.(log|md|png)", name)
+    )
