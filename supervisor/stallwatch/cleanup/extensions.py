@@ -4,14 +4,15 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from stallwatch.cleanup.places import Folder, home
+from stallwatch.cleanup.places import Folder
 
 LOCK = "lock"
 _PER_PYTHON = re.compile(r"py\d+[a-z]*_(cpu|cu|rocm|xpu)\w*")
 
 
 def extension_root(environment: Mapping[str, str], cwd: str) -> str:
-    cache = environment.get("XDG_CACHE_HOME") or os.path.join(home(environment), ".cache")
+    home = environment.get("HOME") or os.path.expanduser("~")
+    cache = environment.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
     return os.path.join(cwd, environment.get("TORCH_EXTENSIONS_DIR") or os.path.join(cache, "torch_extensions"))
 
 

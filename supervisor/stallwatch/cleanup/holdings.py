@@ -91,9 +91,9 @@ def record_holdings(pids: Sequence[int], earlier: Holdings | None = None) -> Hol
 
 def _open_locks(process: Process) -> Iterator[Lock]:
     for link, path in process.open_files():
-        if "lock" in os.path.basename(path).lower() and (status := process.status_of(link)):  # noqa: SIM102
-            if stat.S_ISREG(status.st_mode) and status.st_nlink:
-                yield Lock(as_text(path), status.st_dev, status.st_ino, status.st_mtime_ns)
+        status = process.status_of(link) if "lock" in os.path.basename(path).lower().replace("block", "") else None
+        if status and stat.S_ISREG(status.st_mode) and status.st_nlink:
+            yield Lock(as_text(path), status.st_dev, status.st_ino, status.st_mtime_ns)
 
 
 def _segments(live: Sequence[Process], earlier: Iterable[Segment], started: float) -> Iterator[Segment]:

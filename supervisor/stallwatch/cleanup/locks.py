@@ -37,8 +37,18 @@ def lock_owner(path: str, waiters: Collection[int] = (), holdings: Holdings | No
     judge = partial(judge_lock, entry, holdings or Holdings(), waiters=waiters)
     if (owner := guarded(judge, Census()).owner) != "dead":
         return owner
-    time.sleep(SECOND_LOOK_AFTER)
-    return guarded(judge, Census()).owner
+    return guarded(lambda census: _watch(entry) or judge(census), Census()).owner
+
+
+def _watch(entry: Entry) -> Verdict | None:
+    """An flock that passes from hand to hand is free at some moments, and its file never changes."""
+    is_local = sight_of(entry.folder) is not Sight.NETWORK
+    until = time.monotonic() + SECOND_LOOK_AFTER
+    while time.monotonic() < until:
+        time.sleep(0.01)
+        if not (is_local and use_of(entry) == "free") and is_locked(entry):
+            return Verdict("alive", "live processes take it in turn")
+    return None
 
 
 def is_baton(entry: Entry) -> bool:

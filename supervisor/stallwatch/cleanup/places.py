@@ -3,9 +3,8 @@
 import fnmatch
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from string import Template
 from typing import NamedTuple
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
@@ -108,22 +107,11 @@ def entry_at(path: str) -> Entry | None:
     return Folder(folder or ".").find(name)
 
 
-def home(environment: Mapping[str, str]) -> str:
-    return environment.get("HOME") or os.path.expanduser("~")
-
-
-def matching(pattern: str, environment: Mapping[str, str], cwd: str) -> Iterator[Entry]:
+def matching(pattern: str, cwd: str) -> Iterator[Entry]:
     """Expand a policy's glob. The folders before its first wildcard are the place being cleaned."""
-    if pattern.startswith("~/"):
-        pattern = "${HOME}" + pattern[1:]
-    try:
-        # An empty variable counts as unset: `$SCRATCH/*` must never become `/*`.
-        variables = {name: value for name, value in environment.items() if value} | {"HOME": home(environment)}
-        parts = Template(pattern).substitute(variables).split("/")
-    except (KeyError, ValueError):
-        return
+    parts = pattern.split("/")
     fixed = next((index for index, part in enumerate(parts) if set(part) & set("*?[")), len(parts) - 1)
-    root = os.path.join(cwd, *(part or "/" for part in parts[:1] if fixed), *parts[1:fixed])
+    root = os.path.join("/" if pattern.startswith("/") else cwd, *parts[:fixed])
     yield from _walk(Folder(root), [part for part in parts[fixed:] if part])
 
 

@@ -80,7 +80,10 @@ def _is_exported(path: str) -> bool:
 
 def birth_time(path: str) -> float | None:
     """When a file was made, which only statx(2) tells, and for tmpfs only since Linux 5.18."""
-    import ctypes
+    try:
+        import ctypes
+    except ImportError:  # a Python built without libffi
+        return None
 
     current_folder, no_follow, birth, birth_offset = -100, 0x100, 0x800, 80
     answer = ctypes.create_string_buffer(256)

@@ -25,7 +25,7 @@ from stallwatch.cleanup.leftover import (
 from stallwatch.cleanup.locks import is_baton, judge_lock
 from stallwatch.cleanup.places import Changed, Entry, Folder, as_text, entry_at, matching
 from stallwatch.cleanup.shm import shared_memory, unknown_names
-from stallwatch.cleanup.sight import Sight, sight_of
+from stallwatch.cleanup.sight import sight_of
 from stallwatch.policy.model import Cleanup
 
 # Every known maker holds its file from the call that makes it, so this only has to cover a maker
@@ -62,7 +62,8 @@ class Result(Struct):
 
 def sweep(request: Request) -> Result:
     folders = _cache_folders(request)
-    failed = {name: list(_each(_failed(request), _named(name, folders, request))) for name in request.failed_builds}
+    failure = partial(failed_build, holdings=request.holdings or Holdings())
+    failed = {name: list(_each(failure, _named(name, folders, request))) for name in request.failed_builds}
     waited = {path: entry for path in request.waited_locks if (entry := entry_at(os.path.join(request.cwd, path)))}
     builds = [leftover for leftovers in failed.values() for leftover in leftovers]
     leftovers = list(_distinct([*builds, *_leftovers(request, folders, waited.values())]))
@@ -125,7 +126,7 @@ def _leftovers(request: Request, folders: list[Folder], waited: Iterable[Entry])
     settings, holdings = request.settings, request.holdings or Holdings()
 
     def expand(patterns: Iterable[str]) -> list[Entry]:
-        return [entry for pattern in patterns for entry in matching(pattern, request.environment, request.cwd)]
+        return [entry for pattern in patterns for entry in matching(pattern, request.cwd)]
 
     if request.prune_after is not None:
         yield from _each(partial(unused_build, holdings=holdings, longer_than=request.prune_after), folders)
@@ -170,10 +171,6 @@ def _named(name: str, cache: list[Folder], request: Request) -> list[Folder]:
     return [folder for folder in cache if os.path.normpath(folder.path) == path] or [Folder(path)]
 
 
-def _failed(request: Request) -> Callable[[Folder], Leftover | None]:
-    return partial(failed_build, holdings=request.holdings or Holdings())
-
-
 def _could_be_torchs(entry: Entry) -> bool:
     return not entry.is_file or entry.status.st_size == 0
 
@@ -195,6 +192,6 @@ def _lock(entry: Entry, holdings: Holdings) -> Leftover:
 
 
 def _named_file(entry: Entry) -> Leftover:
-    sight: Sight = sight_of(entry.folder)
+    sight = sight_of(entry.folder)
     named = Verdict("dead", "the policy names it, and nobody holds it")
     return Leftover([entry], lambda census: why_not_removable(entry) or in_use([entry], sight, census) or named, sight)
