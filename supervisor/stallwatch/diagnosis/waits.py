@@ -181,6 +181,14 @@ def wait_in(frames: Sequence[Frame]) -> Wait | None:
     return primitive or _on_line(frames[0].source.strip())
 
 
+def settled(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """A stack without the plumbing on top, which differs from one look at a polling loop to the next."""
+    for depth, frame in enumerate(frames):
+        if is_user(frame) or not _PLUMBING.search(frame.file):
+            return frames[depth:]
+    return frames[-1:]
+
+
 def in_checkpoint_io(process: Process) -> bool:
     return saves(process.stack) or loads_checkpoint(process.stack)
 

@@ -1,0 +1,128 @@
+"""What each cause is called, and what to do about it when the evidence says no more."""
+
+from typing import NamedTuple
+
+
+class Cause(NamedTuple):
+    headline: str
+    advice: tuple[str, ...]
+    transient: bool = False
+
+
+def _cause(headline: str, *advice: str, transient: bool = False) -> Cause:
+    return Cause(headline, advice, transient)
+
+
+CAUSES = {
+    "busy-loop": _cause(
+        "The job burns CPU and makes no progress",
+        "Check the exit condition of the loop at that line. If it is real work, raise stall.busy or call heartbeat().",
+    ),
+    "collective-timeout": _cause(
+        "A collective never finished",
+        "The rank that reports a timeout is the one that waited: look for a rank that was late, or for a bad link.",
+        "If one rank does long work alone, such as tokenising, do it before the launch or raise the group's timeout.",
+        transient=True,
+    ),
+    "cuda-oom": _cause(
+        "The GPU ran out of memory",
+        "Lower the micro-batch size or the sequence length, or turn on activation checkpointing or sharding.",
+        "If the same settings used to fit, look for another process on the card.",
+    ),
+    "dead-rank": _cause(
+        "A process of the job died",
+        "Read that rank's own output, and the kernel's log on its host, for an out-of-memory kill or a native crash.",
+        transient=True,
+    ),
+    "disk-full": _cause(
+        "A write to storage failed",
+        "Free space or raise the quota (inodes count too), and keep fewer checkpoints. The newest one may be torn.",
+    ),
+    "exit-hang": _cause(
+        "The work is done but the job does not exit",
+        "Close loggers, loader workers and threads before the script ends, and destroy the process group on all ranks.",
+    ),
+    "extension-build": _cause(
+        "An extension did not build or load",
+        "Read the compiler's first error: a missing .so on other ranks only follows from it.",
+        "Check that the compiler and the CUDA toolkit match this torch, or install the extension prebuilt.",
+    ),
+    "gpu-fault": _cause(
+        "A GPU failed",
+        "Move the job to another node, and give the host's Xid and ECC records to its administrator.",
+        transient=True,
+    ),
+    "host-oom": _cause(
+        "The host ran out of memory, or something else sent SIGKILL",
+        "Ask for more RAM, or use fewer loader workers and less offloading. A save that gathers the model needs most.",
+    ),
+    "input-stall": _cause(
+        "A rank is waiting for its data",
+        "Check the storage or service behind that line, and give its reads a timeout.",
+        "If it recurs, try num_workers=0: a worker forked while a lock was held never wakes.",
+        transient=True,
+    ),
+    "nan-loss": _cause(
+        "The loss or the gradients are not finite",
+        "Resume from before the divergence with a lower learning rate, gradient clipping, or bf16 in place of fp16.",
+    ),
+    "network": _cause(
+        "The network failed",
+        "A restart usually gets past it. If the same host or service is named again, have its link checked.",
+        transient=True,
+    ),
+    "port-in-use": _cause(
+        "A port was already taken",
+        "End the earlier run that still holds the port, or give each job a port of its own (--master-port).",
+        transient=True,
+    ),
+    "preempted": _cause(
+        "The scheduler took the nodes back",
+        "Nothing is wrong with the job. Make it requeueable, and save often enough for the notice that you get.",
+        transient=True,
+    ),
+    "rank-divergence": _cause(
+        "The ranks disagree on what comes next",
+        "Every rank must make the same collective calls in the same order: look for a branch on the rank or the data.",
+    ),
+    "rendezvous": _cause(
+        "The ranks never formed a group",
+        "Check that as many ranks start as the world size says, and that all can reach MASTER_ADDR and MASTER_PORT.",
+        transient=True,
+    ),
+    "shm-full": _cause(
+        "Shared memory is too small",
+        "Enlarge /dev/shm (docker --shm-size; on Kubernetes an emptyDir with medium Memory), or use fewer workers.",
+    ),
+    "stale-lock": _cause(
+        "The job waits on a lock file that nobody will release",
+        "Stop the job, remove the lock (`stallwatch clean` does), and only then start it again.",
+        "Where jobs share a cache, give each its own TORCH_EXTENSIONS_DIR.",
+        transient=True,
+    ),
+    "stale-shm": _cause(
+        "Shared memory left by an earlier run is in the way",
+        "Stop the job, remove the stale shared memory (`stallwatch clean` does), and start it again.",
+        transient=True,
+    ),
+    "time-limit": _cause(
+        "The allocation's time ran out",
+        "Submit the job again to resume it, or ask for more time.",
+    ),
+    "torn-checkpoint": _cause(
+        "A checkpoint is incomplete",
+        "Move it aside and resume from the one before; `stallwatch checkpoints DIR` says which are whole.",
+    ),
+    "unknown": _cause(
+        "The job failed, and its output does not say why",
+        "Read the full output of each rank. If it fails at the same step again, look at that step's data and code.",
+    ),
+    "user-error": _cause(
+        "The training code failed",
+        "Mend the error at that line; what the other ranks print afterwards only follows from it.",
+    ),
+    "waiting-for-input": _cause(
+        "The job waits for a person",
+        "Remove the prompt or breakpoint, or answer it beforehand with a flag or a variable.",
+    ),
+}

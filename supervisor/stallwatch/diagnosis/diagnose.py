@@ -1,0 +1,101 @@
+"""Names the cause of a hang or a crash, the ranks at fault, and what to change."""
+
+import signal
+
+from stallwatch.diagnosis import blockers, endings, peers
+from stallwatch.diagnosis.clues import Clue, clues_in, while_loading
+from stallwatch.diagnosis.findings import Case, Diagnosis
+from stallwatch.diagnosis.hints import pipeline_waits, sharded_save
+from stallwatch.diagnosis.logs import explain_clue, root_of, signalled
+from stallwatch.diagnosis.scene import Scene
+from stallwatch.diagnosis.signatures import Weight
+from stallwatch.diagnosis.verdict import conclude
+
+# From the most direct evidence to the least. The first rule that answers wins.
+_HANG_RULES = (
+    endings.failed_rank,
+    blockers.person,
+    endings.stopped_rank,
+    blockers.gpu_fault,
+    blockers.stale_lock,
+    blockers.stale_shm,
+    peers.retried_alone,
+    endings.logged_failure,
+    endings.exit_hang,
+    endings.missing_rank,
+    peers.left_early,
+    peers.straggler,
+    peers.rendezvous,
+    peers.disagreement,
+    peers.same_collective,
+)
+_MOST_PATHS = 3
+
+
+def diagnose(case: Case) -> Diagnosis:
+    found = _hang(case) if case.exit_status is None else _crash(case, case.exit_status)
+    hosts = {process.rank: snapshot.host for snapshot in case.snapshots for process in snapshot.ranks}
+    hosts |= {gone.rank: snapshot.host for snapshot in case.snapshots for gone in snapshot.departures}
+    for culprit in found.culprits:
+        if culprit.rank is None and len(hosts) == 1 and not culprit.host:
+            culprit.rank = next(iter(hosts))
+        culprit.host = culprit.host or hosts.get(culprit.rank)
+    if found.cause != "exit-hang":
+        found.advice += _what_is_saved(case)
+    found.signalled = signalled(case.log)
+    return found
+
+
+def _hang(case: Case) -> Diagnosis:
+    scene = Scene(case)
+    found = next(filter(None, (rule(scene) for rule in _HANG_RULES)), None) or peers.undecided(scene)
+    if found.cause in ("rank-divergence", "input-stall", "collective-timeout", "busy-loop", "unknown"):
+        found.advice = [*pipeline_waits(scene), *found.advice, *sharded_save(scene)]
+    found.groups = scene.groups(found.culprits)
+    found.fingerprint = found.fingerprint or scene.fingerprint()
+    found.loading_checkpoint |= any(while_loading(side.frames) for side in scene.awaited)
+    return found
+
+
+def _crash(case: Case, status: int) -> Diagnosis:
+    clues = clues_in(case.log)
+    failures = endings.failures_of(case)
+    for clue in clues:
+        # Without a launcher's prefix, the log does not say whose traceback it is.
+        if clue.rank is None and clue.frames:
+            clue.rank = next((failure.rank for failure in failures if failure.text[:80] == clue.text[:80]), None)
+    # An exception that ended a rank outranks one that was caught and printed.
+    fatal = {failure.text.partition(":")[0].rpartition(".")[2] for failure in failures}
+    if any(failure.weight == Weight.ROOT for failure in failures):
+        clues = [c for c in clues if not c.generic or c.text.partition(":")[0].rpartition(".")[2] in fatal]
+    root = root_of([*clues, *failures, *_deaths(case, status)], failed=True)
+    if root:
+        return explain_clue(root, case.log)
+    return conclude("unknown", f"the job exited with status {status}, and its output does not say why")
+
+
+def _deaths(case: Case, status: int) -> list[Clue]:
+    """Signals that ended a rank or the job. A launcher kills the survivors, so only the first counts."""
+    left = [gone for snapshot in case.snapshots for gone in snapshot.departures if gone.how != "clean"]
+    if left and left[0].signal not in (None, signal.SIGTERM, signal.SIGINT):
+        number, rank = left[0].signal, left[0].rank
+        text = f"it {endings.how_it_left(left[0])}"
+    elif status in (128 + signal.SIGKILL, -signal.SIGKILL):
+        number, rank, text = signal.SIGKILL, None, "it was killed by SIGKILL"
+    else:
+        return []
+    if number == signal.SIGKILL:
+        return [Clue("host-oom", Weight.SYMPTOM, text, rank)]
+    return [Clue("dead-rank", Weight.SYMPTOM, text, rank)]
+
+
+def _what_is_saved(case: Case) -> list[str]:
+    advice = []
+    if paths := case.usable_weights:
+        more = f" and {len(paths) - _MOST_PATHS} more" if paths[_MOST_PATHS:] else ""
+        advice.append(
+            f"The weights of the unfinished save are whole and usable: {', '.join(paths[:_MOST_PATHS])}{more}."
+        )
+    if case.has_checkpoint is False and (case.reading.position or case.reading.step):
+        advice.append("There is no whole checkpoint, so a restart begins at step 0.")
+    return advice

@@ -1,0 +1,104 @@
+"""Finds the root cause in a log, among the echoes that the other ranks and the launcher add."""
+
+import re
+from collections.abc import Sequence
+
+from stallwatch.diagnosis.advice import CAUSES
+from stallwatch.diagnosis.clues import Clue, clues_in, while_loading
+from stallwatch.diagnosis.findings import Diagnosis
+from stallwatch.diagnosis.frames import place, saves, user_frame
+from stallwatch.diagnosis.signatures import SIGNALLED, Weight
+from stallwatch.diagnosis.wording import culprit_at, digest, quoted
+
+# A fault of a machine is often reported last, by the kernel or the scheduler, after all that it broke.
+_REPORTED_LATE = {
+    "network": ("gpu-fault", "host-oom"),
+    "torn-checkpoint": ("disk-full",),
+    "extension-build": ("disk-full", "host-oom"),
+}
+_ENDINGS = ("time-limit", "preempted")
+_LAUNCHER_RANK = re.compile(r"Root Cause \(first observed failure\):.{0,400}?\brank +: (\d{1,7})", re.DOTALL)
+_FAILED_BUILD = re.compile(
+    r"Error building extension '([\w.-]+)'|Unable to JIT load the ([\w.-]+) op"
+    r"|FAILED: (?:\[code=\d+\] )?([\w.-]+)\.so\b"
+    r"|ImportError: (/\S{1,400})/[\w.-]+\.so: (?:cannot open|undefined symbol|file too short|invalid ELF)"
+)
+
+
+def explain_log(text: str) -> Diagnosis | None:
+    """The root cause that a log shows, or None if it shows no failure."""
+    clues = clues_in(text)
+    root = root_of(clues)
+    return explain_clue(root, text) if root else None
+
+
+def root_of(clues: Sequence[Clue], failed: bool = False) -> Clue | None:
+    """`failed`: the job is known to have failed, so that a warning at its end is worth reading."""
+    live = [clue for clue in clues if not clue.outlived]
+    causes = [clue for clue in live if clue.weight >= Weight.SYMPTOM]
+    if causes:
+        root = causes[0]
+        for later in causes[1:]:
+            if _explains(later, root):
+                root = later
+        return root
+    if not failed and all(clue.weight == Weight.HINT for clue in live):
+        return None
+    # Steps may follow a rank's death, if the ranks need not wait for one another.
+    dead = [clue for clue in clues if clue.weight == Weight.ROOT and clue.frames and clue.rank is not None]
+    return max([*dead[-1:], *live], key=lambda clue: clue.weight, default=None)
+
+
+def explain_clue(root: Clue, log: str) -> Diagnosis:
+    known = CAUSES[root.cause]
+    frame = user_frame(root.frames)
+    rank = root.rank
+    if rank is None and (named := _LAUNCHER_RANK.search(log)):
+        rank = int(named[1])
+    # A rank that reports a timeout or a lost peer is the one that waited.
+    witness = root.cause in ("collective-timeout", "rendezvous", *_ENDINGS) or root.weight == Weight.ECHO
+    blamed = not witness and (rank is not None or frame is not None)
+    where = (f" on rank {rank}" if blamed and rank is not None else "") + (f" at {place(frame)}" if frame else "")
+    torn_load = root.cause == "torn-checkpoint" and not saves(root.frames) and "exists" not in root.text
+    return Diagnosis(
+        cause=root.cause,
+        summary=f"{known.headline}{where}: {quoted(root.text)}",
+        culprits=[culprit_at(rank, None, frame)] if blamed else [],
+        advice=list(known.advice),
+        # Which rank fails first, and the numbers in its message, differ from one attempt to the next.
+        fingerprint=digest([root.cause, place(frame), root.text.partition(":")[0]]) if frame else None,
+        transient=known.transient,
+        loading_checkpoint=torn_load or while_loading(root.frames),
+        failed_builds=_failed_builds(log) if root.cause == "extension-build" else [],
+        signalled=signalled(log),
+    )
+
+
+def signalled(log: str) -> bool:
+    return bool(SIGNALLED.search(log.lower()))
+
+
+def _explains(later: Clue, root: Clue) -> bool:
+    """Whether a later clue is the reason for an earlier one."""
+    if root.generic and root.chain == later.chain:
+        wrapper = "in DataLoader worker" in root.text or not user_frame(root.frames)
+        return wrapper or (not later.generic and later.cause != "collective-timeout")
+    if later.cause == root.cause:
+        # A library's own message comes first; the traceback says where.
+        return not root.frames and bool(later.frames) and root.rank in (None, later.rank)
+    if root.weight == Weight.ROOT:
+        return later.weight == Weight.ROOT and later.cause in _REPORTED_LATE.get(root.cause, ())
+    if later.weight < Weight.ROOT:
+        return root.cause == "network" and later.cause == "rendezvous"
+    if later.cause in _ENDINGS:
+        return root.cause in ("host-oom", "dead-rank", "network")
+    if later.generic:
+        # After a timeout, a rank's own clean-up raises too.
+        waited = root.cause in ("collective-timeout", "rendezvous") and root.rank is not None
+        return root.cause == "host-oom" or (waited and later.rank not in (None, root.rank))
+    return True
+
+
+def _failed_builds(log: str) -> list[str]:
+    found = (match[match.lastindex or 0] for match in _FAILED_BUILD.finditer(log))
+    return list(dict.fromkeys(name for name in found if "-packages" not in name))

@@ -1,0 +1,198 @@
+"""Lines of a log that show a failure. Patterns are matched against the lower-cased line; the first row wins."""
+
+import re
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Weight(IntEnum):
+    EXIT = 0  # only says that something failed
+    ECHO = 1  # what the other ranks print when one has failed
+    HINT = 2  # a warning, or an error that the job outlived: it counts only if the job then failed
+    SYMPTOM = 3  # a cause, unless the log shows what led to it
+    ROOT = 4
+
+
+class Signature(NamedTuple):
+    cause: str
+    weight: Weight
+    pattern: re.Pattern[str]
+
+
+def _row(cause: str, weight: Weight, *patterns: str) -> Signature:
+    # A tilde stands for a short stretch of anything; being bounded, it keeps the search linear.
+    return Signature(cause, weight, re.compile("|".join(patterns).replace("~", ".{0,160}?")))
+
+
+_NO_SPACE = "(?:no space left|insufficient|not enough|out of space|too small|exhausted)"
+_SHM = r"(?:/dev/shm|(?<!gpu )shared[ _]memory|\bshm\b|shm\.(?:h|cc)|shm_open|semlock)"
+_TIMEOUT = r"(?:timed? ?out(?![=_(]\w)|deadline.exceeded)"
+_NOT_FINITE = r"\b(?:nans?|inf|infinite|infinity|non-?finite|not finite)\b"
+_CHECKPOINT = r"(?:checkpoint|ckpt|safetensors|\.distcp|\.pth?\b)"
+
+# fmt: off
+SIGNATURES = (
+    _row("time-limit", Weight.ROOT,
+         r"due to time ?limit", r"job killed: (?:walltime|cput)", r"term_(?:run|cpu)limit|term_deadline",
+         r"(?:wall[ -]?(?:clock|time)|run ?time limit|time limit|h_rt|max\w*runtime)~(?:exceeded|reached|expired)",
+         r"(?:exceeded|reached|exhausted)~(?:wall[ -]?(?:clock|time)|time limit|max\w* ?(?:run ?time|duration))",
+         r"active (?:on the node )?longer than (?:the )?specified deadline|reason: +deadlineexceeded",
+         r"\bstate[=:] ?timeout\b|job\.exception~type=timeout"),
+    _row("disk-full", Weight.ROOT, r"ephemeral[- ](?:local )?storage~(?:exceed|low|using)|resource: ephemeral",
+         r"diskpressure|usage of emptydir volume~exceeds"),
+    _row("host-oom", Weight.ROOT,
+         r"oom[-_ ]?kill(?!_disable)|out of memory: kill|cgroup out.of.memory|task \d+: out of memory",
+         r"term_memlimit|exceeded (?:job|step) memory limit|job killed: p?v?mem|\bstate[=:] ?out_of_memory",
+         r"low on (?:resource: )?memory|over (?:cgroup )?memory limit|due to memory pressure",
+         r"defaultcpuallocator: (?:can't|not enough)|(?<!outof)memoryerror\b|std::bad_alloc(?!~(?:cuda|rmm))",
+         r"\[errno 12\]|cannot allocate memory \(12\)|os error 12\)"),
+    _row("preempted", Weight.ROOT,
+         r"due to (?:preemption|job requeue|node failure)|term_(?:preempt|requeue)",
+         r"(?<!not )\bpreempted\b(?! by preemptionmode)|preemptionbyscheduler|terminationbykubelet|evictionbyeviction",
+         r"preemption (?:notice|signal|event)~(?:received|detected)|(?:received|detected|got)~preemption",
+         r"spot~(?:interrupt|terminat|reclaim|evict)|imminent node shutdown|taintmanagereviction",
+         r"reason: +evicted|(?:pod|job) (?:\S+ )?(?:was |has been )?evicted|evicting pod|maintenance event"),
+    _row("shm-full", Weight.ROOT,
+         rf"{_SHM}~{_NO_SPACE}|{_NO_SPACE}~{_SHM}|out of shared memory|bus error encountered in worker",
+         r"unable to (?:write to|resize|mmap)~</torch_|worker~killed by signal: bus error",
+         r"(?:error while creating|failed to extend|unable to allocate)~(?:shared memory|/dev/shm)",
+         r"posix_fallocate failed|exceeds /dev/shm size"),
+    _row("stale-shm", Weight.ROOT,
+         r"file exists: '/(?:dev/shm/[^']+|[^/'.]+)'|reused local directory|stale shared.memory",
+         rf"{_SHM}~(?:file exists|already exists)|shared memory prefix~(?:not registered|mismatch)"),
+    _row("cuda-oom", Weight.ROOT,
+         r"\b(?:cuda|hip|gpu|xpu|npu|mps|device|hbm|rmm)\w*~out.of.memory|out.of.memory~\b(?:cuda|gpu|device|hbm|vram)",
+         r"(?:torch|cuda|cupy)[\w.]*\.outofmemoryerror|(?:cuda|hip)_?error_?(?:memoryallocation|out_?of_?memory)",
+         r"(?:blas|dnn|fft|sparse|solver)_(?:status_)?alloc_failed|oom when allocating|failed to cuda (?:c|m)alloc",
+         r"resource.?exhausted~(?:memory|allocat|oom)|ran out of memory|hsa_status_error_out_of_resources",
+         r"no executable batch size|no available memory for the cache|free memory on device~less than"),
+    _row("gpu-fault", Weight.ROOT,
+         r"uncorrect\w+~(?:ecc|nvlink|hardware|memory) ?error|ecc.?uncorrectable|double.bit (?:ecc|error)",
+         r"contained ecc",
+         r"\bxid\b(?: \([^)]*\))?[:= ]+(?!(?:13|31|43|45)\b)[1-9]\d*|\bsxid\b|fallen off the bus|gpu.is.lost",
+         r"unable to determine the device handle|gpu (?:hang|reset|requires reset)|hw exception|row remap\w* fail",
+         r"amdgpu~(?:ring \S+ timeout|ras |uncorrectable)|nvlink~(?:error|fatal)|or a hardware error",
+         r"device.lost|launch timed out|tpu~(?:unhealthy|hardware (?:error|failure))|gsp~timeout"),
+    _row("gpu-fault", Weight.SYMPTOM,
+         r"unspecified launch failure|cuda_error_(?:launch_failed|unknown|system_not_ready)",
+         r"cuda (?:error: )?unknown error",
+         r"busy or unavailable|system not yet initialized|cuda driver initialization failed",
+         r"failed to initialize nvml"),
+    _row("disk-full", Weight.ROOT,
+         r"no space left on device|disk quota exceeded|\b(?:enospc|edquot)\b|\[errno (?:28|122)\]|disk (?:is )?full",
+         r"pytorchstreamwriter failed writing|unexpected pos \d+ vs|not enough (?:free )?(?:disk )?space|storagefull",
+         r"(?:storage|project|inode|block|filesystem) quota~exceeded|read-only file system~(?:checkpoint|ckpt)"),
+    _row("port-in-use", Weight.ROOT,
+         r"address already in use|eaddrinuse|port~(?:already (?:in use|allocated|taken)|is in use)",
+         r"failed to (?:bind|listen on)|could not start grpc server|failed to add port to server"),
+    _row("stale-lock", Weight.ROOT,
+         r"file lock~could not be acquired|filelock[\w.]*timeout|stale (?:file )?lock",
+         rf"{_TIMEOUT}~(?:acquir|waiting for)~\block|(?:could not|unable to|failed to) (?:acquire|obtain)~\block"),
+    _row("stale-lock", Weight.SYMPTOM, r"(?:waited|waiting) (?:for|on|to acquire)~(?:lock ?file|file lock|[./]lock\b)"),
+    _row("extension-build", Weight.ROOT,
+         r"error (?:building|compiling objects for) extension|ninja: (?:build stopped|error)|ninja is required",
+         r"\['ninja'|nvcc fatal|unable to jit load|cudamismatchexception|cuda_home~(?:not set|does not exist)",
+         r"torch_extensions~\.so\b~(?:cannot open|undefined symbol|too short|invalid elf|not found)",
+         r"\.so: undefined symbol|cppcompileerror|invalidcxxcompiler|failed to find c compiler|ptxas (?:fatal|error)",
+         r"command '\[?'?[\w/.+-]*(?:gcc|g\+\+|c\+\+|nvcc|hipcc|/cc)'~(?:non-zero|failed)",
+         r"fatal error: \S+\.(?:h|hpp|cuh): no such file|ld: cannot find -l|unsupported gnu version"),
+    _row("torn-checkpoint", Weight.ROOT,
+         r"pytorchstreamreader failed|failed finding central directory|pickle data was truncated",
+         r"error while deserializing header|metadataincompletebuffer|headertoo(?:small|large)|invalidheader",
+         r"unexpected eof, expected \d+ more bytes|storage has wrong (?:byte )?size|truncated file: eof",
+         r"(?:can't|cannot|could not|unable to) find a valid checkpoint|not a distributed checkpoint",
+         r"(?:no such file|not found|missing|does not exist)~(?:trainer_state\.json|\.distcp|/\.metadata|_states\.pt"
+         r"|model_optim_rng|-\d{5}-of-\d{5}\.|(?:checkpoint|ckpt|step|iter|epoch)[-_]?\d+/\w)",
+         rf"{_CHECKPOINT}~\b(?:corrupt|truncated|incomplete|unfinished|partially written)",
+         rf"\b(?:corrupt\w*|truncated|incomplete|unfinished|partial) (?:\w+ )?{_CHECKPOINT}",
+         rf"(?:fileexistserror|destination|directory)~{_CHECKPOINT}~already exists|checkpoint directory~already exists",
+         r"file exists: '[^']*(?:checkpoint|ckpt|step|iter)[-_]?\d+|datalosserror|data_loss:|stepalreadyexists"),
+    _row("nan-loss", Weight.ROOT,
+         r"loss scale~(?:at|below|reached)~minimum|minimum loss scale|returned nan values|tensor had (?:nan|inf)",
+         r"floatingpointerror|nanlossduringtraining|model diverged|invalid loss, terminating",
+         rf"(?:loss|grad\w*|norm)\b~\b(?:is|was|became|becomes|are|contains?|went) {_NOT_FINITE}",
+         rf"(?:found|detected|encountered|got) (?:an? )?{_NOT_FINITE}~(?:loss|grad)",
+         rf"{_NOT_FINITE} (?:\w+ )?(?:loss|grad\w*)\w* (?:detected|encountered|found|at|in|on)\b",
+         rf"{_NOT_FINITE}~(?:detected|found|encountered) in~(?:loss|grad)|error: ~{_NOT_FINITE}~\b(?:loss|grad)"),
+    _row("user-error", Weight.ROOT,
+         r"assertion `~failed|device-side assert triggered|: error: (?:unrecognized|the following|argument)",
+         r"can't open file '|: no module named|: command not found|duplicate gpu detected|error: no such option",
+         r"\b40[134] client error|repositorynotfound|gatedrepo|weights only load failed"),
+    _row("user-error", Weight.SYMPTOM, r"illegal memory access|illegal_address|memory access fault by gpu"),
+    _row("rank-divergence", Weight.ROOT, r"detected mismatch between collectives|op\.preamble\.length <= op\.nbytes"),
+    _row("network", Weight.ROOT,
+         r"net/(?:ib|ofi|ucx|efa|fastrak)~(?:completion|async (?:fatal )?event|error|fail|unable)(?!~port active)",
+         r"ibv_\w+~fail|ibv_wc_\w+_err|retry (?:count(?:er)? )?exceeded",
+         r"\b(?:efa|libfabric|cxi)\b~(?:error|unresponsive)",
+         r"ucx +error|link (?:is )?down|error cqe|completion with error|ofi~(?:failed|input/output error)"),
+    _row("rendezvous", Weight.SYMPTOM,
+         r"rendezvous\w*(?:timeout|connection|state)error|waiting for clients|clients joined",
+         rf"{_TIMEOUT}~(?:initializing process group|rendezvous|to join|trying to connect)|rendezvous~{_TIMEOUT}",
+         rf"client socket~(?:{_TIMEOUT}|failed to connect to any)|connect\(\) timed out|connectfullmesh failed",
+         rf"(?:coordinat\w+|registertask|placement group|worker group)~(?:{_TIMEOUT}|failed to connect)",
+         rf"{_TIMEOUT}~(?:coordinat|registertask|init_barrier|ptxla_init|to register|workers to start|::connect)",
+         r"retrieving nccluniqueid~timeout|(?:pmix?|mpi)_init~(?:fail|error)|error~in mpi_init",
+         r"not all \w+ (?:joined|connected)"),
+    _row("collective-timeout", Weight.SYMPTOM,
+         r"collective operation timeout|watchdog~(?:got stuck|timeout)|monitoredbarrier",
+         r"nccl~operations have failed or timed",
+         rf"{_TIMEOUT}~(?:for (?:recv|send) operation|barrier|collective|all_?reduce|all_?gather|nccl)",
+         rf"(?:barrier|collective|all.?reduce|all.?gather|reduce.?scatter|[nrh]ccl)\b~(?:{_TIMEOUT})",
+         r"termination timeout for|stalled (?:ranks|for longer)|wait timeout after|socket timeout"),
+    _row("network", Weight.SYMPTOM,
+         r"no route to host|network is unreachable|name or service not known|temporary failure in name resolution",
+         r"\b(?:5\d\d (?:server error|service unavailable|bad gateway|gateway time)|429 (?:client error|too many))",
+         r"http (?:error|status) (?:5\d\d|429)|server error '5\d\d|max retries exceeded|couldn't connect to",
+         r"(?:read|connect|connection) ?timed? ?out(?:error)?\b(?!=)|endpointconnectionerror|\(slowdown\)",
+         r"incompleteread",
+         r"stale file handle|transport endpoint|chunkedencodingerror|remoteprotocolerror|httpx\w*\.connecterror"),
+    _row("host-oom", Weight.SYMPTOM,
+         r"(?:exit ?code|return ?code|exit status|exited with(?: code)?)\W{0,4}(?:(?<=-)9|137)\b",
+         r"(?:by|on|with|signal:?) (?:signal:? )?(?:killed|sigkill|9\b)|signal 9\b|signals\.sigkill",
+         r"(?:^|\d +|task \d+: )killed(?:$|  | python)"),
+    _row("network", Weight.ECHO, r"nccl(?:remote|system)error|net/socket|socketstartconnect|connection refused"),
+    _row("dead-rank", Weight.SYMPTOM,
+         r"segmentation fault|sigsegv|sigbus|bus error|illegal instruction|exitcode\W{0,4}-(?:4|7|11)\b"),
+    _row("dead-rank", Weight.ECHO,
+         r"connection (?:closed|reset) by (?:remote )?peer|broken ?pipe|connection was likely closed|failed to recv",
+         r"communicator was aborted|worker~(?:exited unexpectedly|is killed by signal)|actor~died",
+         r"peer~(?:closed|exited)",
+         r"(?:dist(?:backend|network|store)|nccl\w+|rendezvousclosed|horovodinternal)error|nccl error",
+         r"heartbeat timeout"),
+    _row("unknown", Weight.EXIT,
+         r"childfailederror|failed \(exitcode|exits with return code|exited with (?:exit )?(?:code|status) -?[1-9]",
+         r"process(?:raised|exited)exception|signalexception|death signal|returned non-zero exit status|mpi_abort",
+         r"\*\*\* (?:job|step)~cancelled|core dumped|terminate called|fatal python error|non-zero (?:exit code|status)",
+         r"keyboardinterrupt|trainingfailederror|died with <signal"),
+)
+# fmt: on
+
+# Every pattern above holds one of these, and most lines of a log hold none.
+SUSPECT = re.compile(
+    r"err|fail|fatal|fault|except|kill|time.?out|timed|exceed|limit|memory|oom|space|full|lock|nan|inf(?!o)|finite"
+    r"|sig|exit|abort|cancel|preempt|evict|spot|xid|lost|connect|refus|reach|unable|not |n't|no |miss|corrupt|trunc"
+    r"|compl|finish|partial|exist|in use|stale|reused|hang|reset|down|died|terminat|interrupt|ninja|undefined|ecc|pipe"
+    r"|illegal|stall|stuck|wall|deadline|term_|pressure|expired|diverged|minimum|unexpected|wait|ib |ofi|unhealthy"
+    r"|bus|resource|unavail|maintenance|requeue|duplicate|unsupported|dumped|\b(?:5\d\d|429) [a-z]|closed|assert|shm"
+)
+HARMLESS = re.compile(
+    r"[nr]ccl info|^\W*(?:wandb|mlflow|comet|neptune|sentry)\b|\bdebug\b[\]: ]|this is not a failure|port active"
+    r"|client reregistration|errno: 97|\bto (?:avoid|prevent)\b(?! data| frag)|\bin case of\b"
+    r"|\bif you (?:see|run|get|hit|enc)"
+    r"|\b(?:may|might|can|could) (?:cause|lead|result)|namespace\(|^\s*\+* ?(?:export|echo|#sbatch) |\.{8,} "
+    r"|^\s*[\"']?\w+[\"']?\s?=\s?\S*$"
+    r"|(?:error|fault|kill|event)\w*(?: count)?\s*[:=]\s*(?:0|false|none|n/a)\s*(?:$|[,|])"
+)
+# The job says that it goes on.
+WARNING = re.compile(
+    r"(?<!ccl )\bwarn(?:ing)?\b|[a-z]warning: |(?:^|[\[\s:])w(?:\d{3,4} | \w+[/.])"
+    r"|\bretry(?:ing)? (?:in|after|with|\[|\d)"
+    r"|retrying|will retry|\bskipp(?:ing|ed)\b|falling back|trying (?:again|port|another)|ignoring"
+)
+# From outside the job, and final however politely it is put.
+VERDICTS = ("time-limit", "preempted", "host-oom")
+SIGNALLED = re.compile(
+    r"signalexception: process \d+ got signal: (?:1|2|15)\b"
+    r"|received (?:signals\.sig(?:term|int|hup)|1|2|15) death signal"
+    r"|main process received sig(?:term|int|hup)"
+)
