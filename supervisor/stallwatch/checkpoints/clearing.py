@@ -38,30 +38,41 @@ def clear_the_way(
     verdicts: list[Verdict], held: Collection[str], is_ours: Callable[[str], bool], choice: Choice
 ) -> None:
     """`verdicts` are newest first."""
-    unwanted = [verdict for verdict in verdicts if (verdict.torn or verdict.rejected) and verdict.movable]
-    in_use = _in_use(held) if unwanted else set()
+    in_use = _in_use(held) if any(map(_is_unwanted, verdicts)) else set()
     for directory in dict.fromkeys(verdict.candidate.directory for verdict in verdicts):
         here = [verdict for verdict in verdicts if verdict.candidate.directory == directory]
-        leaving = []
-        for verdict in (verdict for verdict in unwanted if verdict.candidate.directory == directory):
-            if _is_written(verdict.candidate.paths, in_use):
-                choice.notes.append(f"{verdict.candidate.path} is left in place: a live process is writing to it.")
-            else:
-                leaving.append(verdict)
         best = next((one.candidate for one in here if one.checkpoint.resumable and not one.rejected), None)
-        if best or leaving:
-            try:
+        try:
+            leaving = []
+            for verdict in filter(_is_unwanted, here):
+                if obstacle := _obstacle(verdict.candidate, in_use, is_ours):
+                    choice.notes.append(f"{verdict.candidate.path} is left in place: {obstacle}.")
+                else:
+                    leaving.append(verdict)
+            if best or leaving:
                 _change(directory, leaving, best, is_ours, choice)
-            except OSError as error:
-                choice.notes.append(
-                    f"{directory} could not be put in order ({error.strerror}), so a job that picks its own "
-                    "newest checkpoint may take a torn one."
-                )
+        except OSError as error:
+            choice.notes.append(
+                f"{directory} could not be put in order ({error.strerror}), so a job that picks its own "
+                "newest checkpoint may take a torn one."
+            )
     for moved in choice.moved:
         choice.usable_weights = [
             moved.destination + path.removeprefix(moved.source) if is_within(path, moved.source) else path
             for path in choice.usable_weights
         ]
+
+
+def _is_unwanted(verdict: Verdict) -> bool:
+    return (verdict.torn or verdict.rejected) and verdict.movable
+
+
+def _obstacle(candidate: Candidate, in_use: set[str], is_ours: Callable[[str], bool]) -> str | None:
+    if _is_written(candidate.paths, in_use):
+        return "a live process is writing to it"
+    if candidate.members and not all(map(is_ours, candidate.paths)):
+        return "part of it is from before this run"
+    return None
 
 
 def _change(
@@ -77,7 +88,7 @@ def _change(
     if not moves and not repairs:
         return
     home = directory
-    if os.path.basename(directory) == "checkpoints" and any(accelerate.FOLDER.fullmatch(move.name) for move in moves):
+    if any(accelerate.is_named_automatically(verdict.candidate.path) for verdict in leaving):
         # Accelerate takes everything in its folder for a checkpoint: it would crash on ours, or delete it.
         directory = os.path.realpath(directory) if os.path.islink(directory) else directory
         home = os.path.dirname(directory)

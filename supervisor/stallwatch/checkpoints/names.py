@@ -23,7 +23,7 @@ _BARE = re.compile(rf"(?:^|[-_]|(?<!\d)\.|{_SAVE_WORDS}){_NUMBER}(?![a-z])", re.
 _CHECKPOINT_WORD = re.compile(
     rf"{_SAVE_WORDS}|(?<![a-z])(step|iter|epoch|ep\d|last|latest|best|stage|rank)|^\d+\.", re.I
 )
-_NUMBERED_FOLDER = re.compile(
+_NUMBERED_SAVE = re.compile(
     r"^\d+$|(?<![a-z])(checkpoint|ckpt|chkpt|snapshot|save|(global_?)?step|iter|iteration|update|epoch|ep)s?[-_=]?\d+"
     r"(?![a-z])|\.ckpt$|\.orbax-checkpoint-tmp",
     re.I,
@@ -63,5 +63,10 @@ def suggests_checkpoint(file_name: str) -> bool:
     return bool(_CHECKPOINT_WORD.search(file_name))
 
 
-def is_checkpoint_folder(name: str) -> bool:
-    return bool(_NUMBERED_FOLDER.search(name))
+def is_run_folder(name: str) -> bool:
+    return bool(re.fullmatch(r"checkpoints|ckpts?|lightning_logs|version_\d+", name))
+
+
+def is_numbered_save(name: str) -> bool:
+    """As ckpt_5 is. model_5 is not: it may be one rank's part of a save."""
+    return bool(_NUMBERED_SAVE.search(name))

@@ -15,9 +15,10 @@ _DEFAULTS = Checkpoints()
 def inventory(directories: Sequence[str], settings: Checkpoints = _DEFAULTS) -> Inventory:
     """List what is there now, reading no file. Unlike a start time, this needs no agreement between clocks."""
     modified = {
-        os.path.realpath(candidate.path): Inspection(candidate.path, candidate.members).modified
+        os.path.realpath(path): Inspection(candidate.path, candidate.members).modified
         for series in find_series(directories, settings)
         for candidate in series
+        for path in candidate.paths
     }
     return Inventory([os.path.realpath(directory) for directory in directories], modified)
 

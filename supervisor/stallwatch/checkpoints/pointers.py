@@ -56,7 +56,7 @@ def _texts(directory: str, best: Candidate | None, is_broken: Callable[[str, str
 
 def _may_name(target: str, best: Candidate | None) -> bool:
     """A script's own `latest` may hold something other than a name, such as a step."""
-    return names.is_checkpoint_folder(target) if best is None and not target.isdecimal() else _is_sibling(target, best)
+    return names.is_numbered_save(target) if best is None and not target.isdecimal() else _is_sibling(target, best)
 
 
 def _links(directory: str, best: Candidate | None, is_broken: Callable[[str, str], bool]) -> Iterator[Repair]:

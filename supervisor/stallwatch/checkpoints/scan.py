@@ -1,5 +1,6 @@
 """Lists the checkpoints under a folder, each with its verdict. Changes nothing."""
 
+import os
 from collections.abc import Iterable
 
 from stallwatch.checkpoints import names
@@ -9,16 +10,28 @@ from stallwatch.checkpoints.series import Series
 from stallwatch.policy.model import Checkpoints
 
 _DEFAULTS = Checkpoints()
+_NOT_CHECKPOINTS = ("export", "unknown")
 
 
 def scan(directory: str, settings: Checkpoints = _DEFAULTS) -> list[Checkpoint]:
-    """Oldest first, by step. An export or an unknown shape with no step is listed only if there is nothing else."""
+    """Oldest first, by step."""
     found: list[Checkpoint] = []
     for candidates in find_series([directory], settings):
         series = Series(candidates, settings)
         found += map(series.judge, series.saves)
-    checkpoints = [one for one in found if one.format not in ("export", "unknown") or one.step is not None]
-    return sorted(checkpoints or found, key=age)
+    return sorted(without_bystanders(found), key=age)
+
+
+def without_bystanders(found: list[Checkpoint]) -> list[Checkpoint]:
+    """Beside real checkpoints, leave out final exports, and numbered folders of samples or logs elsewhere."""
+    homes = {os.path.dirname(one.path) for one in found if one.format not in _NOT_CHECKPOINTS}
+    return [
+        one
+        for one in found
+        if not homes
+        or one.format not in _NOT_CHECKPOINTS
+        or (one.step is not None and os.path.dirname(one.path) in homes)
+    ]
 
 
 def latest(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
@@ -28,5 +41,5 @@ def latest(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
 def age(checkpoint: Checkpoint) -> tuple[int, bool, float, str]:
     """At one step, a numbered name ranks above last.ckpt, which the next save overwrites."""
     step = -1 if checkpoint.step is None else checkpoint.step
-    is_stable = not names.LATEST.search(checkpoint.path.rpartition("/")[2])
+    is_stable = not names.LATEST.search(os.path.basename(checkpoint.path))
     return step, is_stable, checkpoint.modified, checkpoint.path

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from stallwatch.checkpoints import layouts, names
-from stallwatch.checkpoints.layouts import Layout, trainer, weights
+from stallwatch.checkpoints.layouts import Layout, accelerate, trainer, weights
 from stallwatch.policy.model import Checkpoints
 
 _MAX_DEPTH = 4
@@ -83,10 +83,12 @@ def _share_layout(series: list[Candidate]) -> list[Candidate]:
         if candidate.layout not in vague or candidate.members:
             continue
         begun = {names.series_of(entry) for entry in candidate.entries if not names.TEMPORARY.search(entry)}
-        if models and begun <= known:
+        if any(model is not candidate for model in models) and begun <= known:
             candidate.layout = models[-1].layout
         elif trainer.FOLDER.fullmatch(candidate.name) and begun <= {"config.json", "generation_config.json"}:
             candidate.layout = layouts.TRAINER
+        elif len(series) == 1 and accelerate.is_begun(candidate.path, begun):
+            candidate.layout = layouts.ACCELERATE
     return series
 
 
@@ -126,7 +128,8 @@ def _walk(top: str, marker: str | None) -> Iterator[Candidate]:
         beside = [other for other in _list(folder)[0] if other == name or _is_state_file(folder, other)]
         yield from (candidate for candidate in _sets(folder, beside) if name in candidate.members)
         return
-    pending, seen = deque([(top, 0)]), set()
+    pending = deque([(top, 0)])
+    seen: set[str] = set()
     while pending and len(seen) < _MAX_FOLDERS:
         folder, depth = pending.popleft()
         if (real := os.path.realpath(folder)) in seen or _is_pointer(folder, top):
@@ -139,13 +142,13 @@ def _walk(top: str, marker: str | None) -> Iterator[Candidate]:
             yield Candidate(folder, layout, entries=frozenset(files + folders))
         if layout is layouts.EXPORT:  # Trainer's output folder is one, and holds the checkpoints too
             files = [name for name in files if not names.WEIGHTS.fullmatch(name)]
-        elif layout:
+        elif layout and (marked or layout is not layouts.UNKNOWN):
             continue
         yield from _sets(folder, [name for name in files if _is_state_file(folder, name)])
         if depth < _MAX_DEPTH:
             # Numbered ones first, so that a data set of many folders cannot use up the limit before them.
             for name in filter(_is_entered, folders):
-                add = pending.appendleft if names.is_checkpoint_folder(name) else pending.append
+                add = pending.appendleft if names.is_numbered_save(name) else pending.append
                 add((os.path.join(folder, name), depth + 1))
 
 
@@ -156,7 +159,7 @@ def _layout_of(folder: str, files: list[str], folders: list[str], is_checkpoint:
     if not any(map(trainer.FOLDER.fullmatch, folders)) and (layout := layouts.recognise(name, entries)):
         return layout
     state_files = [file for file in files if file.endswith(names.STATE_SUFFIXES)]
-    numbered = is_checkpoint or (names.is_checkpoint_folder(name) and not _holds_saves(name, state_files, folders))
+    numbered = is_checkpoint or (names.is_numbered_save(name) and not _holds_saves(folder, state_files, folders))
     if weights.is_export(entries) and (numbered or any(map(names.WEIGHTS.fullmatch, files))):
         return layouts.EXPORT
     if not numbered:
@@ -166,15 +169,17 @@ def _layout_of(folder: str, files: list[str], folders: list[str], is_checkpoint:
     return layouts.UNKNOWN
 
 
-def _holds_saves(name: str, files: list[str], folders: list[str]) -> bool:
-    """Whether a numbered folder is a whole run, named for a job or a date."""
-    own = names.number_in(name)
-    saves = [file for file in files if names.suggests_checkpoint(file) and "-of-" not in file]
-    saves += filter(names.is_checkpoint_folder, folders)
-    numbers = {number.value for save in saves if (number := names.number_in(save))}
-    if name.isdecimal() and any(inner in ("checkpoints", "lightning_logs") for inner in folders):
+def _holds_saves(folder: str, files: list[str], folders: list[str]) -> bool:
+    """Whether a numbered folder is a whole run, named for a job, a date or its length."""
+    name = os.path.basename(folder)
+    if name.endswith(".ckpt"):
+        return False
+    if any(names.is_run_folder(inner) for inner in folders) or any(file.endswith(".ckpt") for file in files):
         return True
-    return name.isdecimal() and own is not None and bool(numbers - {own.value})
+    own = names.number_in(name)
+    saves = filter(names.is_numbered_save, files + folders)
+    numbers = {number.value for save in saves if (number := names.number_in(save))}
+    return bool(numbers - {own.value} if own and files else numbers)
 
 
 def _holds_state(folder: str) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from stallwatch.checkpoints.clearing import Verdict, clear_the_way, finish_interrupted
 from stallwatch.checkpoints.model import Checkpoint, Choice, Inventory
 from stallwatch.checkpoints.ownership import inventory, is_ours
-from stallwatch.checkpoints.scan import age
+from stallwatch.checkpoints.scan import age, without_bystanders
 from stallwatch.checkpoints.search import find_series
 from stallwatch.checkpoints.series import Save, Series
 from stallwatch.policy.model import Checkpoints
@@ -95,13 +95,13 @@ def _identity(verdict: Verdict) -> tuple[str, int | None]:
 
 
 def _spare_habits(verdicts: list[Verdict], choice: Choice) -> None:
-    """When every save ended, and lacks the same thing, that is how this job saves. It may know how to load them."""
-    finished = [verdict for verdict in verdicts if verdict.torn and verdict.checkpoint.committed]
-    reasons = {verdict.checkpoint.reason for verdict in finished}
-    if len(finished) > 1 and len(reasons) == 1 and (reason := reasons.pop()).endswith("is missing"):
-        for verdict in finished:
+    """A kill tears one save. When all lack the same file, that is how this job saves, and it may load them itself."""
+    torn = [verdict for verdict in verdicts if verdict.torn and verdict.movable]
+    reasons = {verdict.checkpoint.reason for verdict in torn}
+    if len(torn) > 1 and len(reasons) == 1 and (reason := reasons.pop()).endswith("is missing"):
+        for verdict in torn:
             verdict.movable = False
-        choice.notes.append(f"Every checkpoint was finished, but in each {reason}. They are left in place.")
+        choice.notes.append(f"No checkpoint is moved, because all {len(torn)} have the same fault: {reason}.")
 
 
 def _explain(verdicts: list[Verdict], foreign: list[Save], choice: Choice) -> None:
@@ -110,9 +110,10 @@ def _explain(verdicts: list[Verdict], foreign: list[Save], choice: Choice) -> No
     choice.usable_weights = [path for torn in choice.torn if _is_newer(torn, chosen) for path in torn.usable]
     if chosen and chosen.whole is None:
         choice.notes.append(f"{chosen.path} could not be proved whole: {chosen.reason}.")
-    unjudged = [one.checkpoint for one in verdicts if one.checkpoint.whole is None and not one.checkpoint.resumable]
-    for checkpoint in [checkpoint for checkpoint in unjudged if _is_newer(checkpoint, chosen)][:1]:
-        choice.notes.append(f"{checkpoint.path} is neither used nor moved: {checkpoint.reason}.")
+    for other in without_bystanders([verdict.checkpoint for verdict in verdicts]):
+        if other.whole is None and not other.resumable and _is_newer(other, chosen):
+            choice.notes.append(f"{other.path} is neither used nor moved: {other.reason}.")
+            break
 
     step = chosen.step if chosen and chosen.step is not None else -1
     folders = {verdict.candidate.directory for verdict in verdicts}

@@ -15,6 +15,7 @@ class Layout(NamedTuple):
 
 
 TRAINER = Layout("trainer", trainer.check, counts_steps=True)
+ACCELERATE = Layout("accelerate", accelerate.check, has_marker=False)
 FILES = Layout("torch", plain.check_files, has_marker=False)
 FOLDER = Layout("torch", plain.check_folder, has_marker=False)
 EXPORT = Layout("export", weights.check_export)
@@ -22,7 +23,7 @@ UNKNOWN = Layout("unknown", plain.check_unknown, has_marker=False)
 
 _BY_CONTENT: tuple[tuple[Callable[[str, Collection[str]], bool], Layout], ...] = (
     (trainer.recognises, TRAINER),
-    (accelerate.recognises, Layout("accelerate", accelerate.check, has_marker=False)),
+    (accelerate.recognises, ACCELERATE),
     (orbax.recognises, Layout("orbax", orbax.check, counts_steps=True)),
     (nemo.recognises, Layout("nemo", nemo.check)),
     (deepspeed.recognises, Layout("deepspeed", deepspeed.check)),

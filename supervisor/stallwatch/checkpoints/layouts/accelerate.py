@@ -6,7 +6,7 @@ from collections.abc import Collection
 from stallwatch.checkpoints.inspection import Inspection, highest
 from stallwatch.checkpoints.layouts import contents, deepspeed
 
-FOLDER = re.compile(r"checkpoint_\d+")
+_AUTOMATIC = re.compile(r".*/checkpoints/checkpoint_\d+")
 _RNG = r"random_states_(\d+)\.pkl"
 # Save hooks, as in diffusers, put the weights in folders and under names of their own.
 _WEIGHTS = r"(?!optimizer|scheduler|sampler|scaler|dl_state|training_args).*\.(safetensors|bin|distcp|pt|pth)"
@@ -16,6 +16,15 @@ def recognises(name: str, entries: Collection[str]) -> bool:
     return any(re.fullmatch(_RNG, entry) for entry in entries) or (
         "optimizer.bin" in entries and "trainer_state.json" not in entries
     )
+
+
+def is_named_automatically(path: str) -> bool:
+    return bool(_AUTOMATIC.fullmatch(path))
+
+
+def is_begun(path: str, entries: set[str]) -> bool:
+    """A save that got no further than the weights."""
+    return is_named_automatically(path) and entries <= {"model.safetensors", "pytorch_model.bin"}
 
 
 def check(inspection: Inspection) -> str:

@@ -38,6 +38,8 @@ def check(inspection: Inspection) -> str:
     else:
         contents.require_any(inspection, _WEIGHTS, "the file of weights")
         weights.require_index(inspection)
+        if "optimizer.bin" in inspection.files and "adapter_config.json" not in inspection.files:
+            inspection.require("pytorch_model_fsdp.bin")
     for adapter in inspection.matching(r"([^/]+/)?adapter_model\.(safetensors|bin)"):
         inspection.require(os.path.join(os.path.dirname(adapter), "adapter_config.json"))
 

@@ -1,0 +1,100 @@
+"""`stallwatch checkpoints`: which checkpoints are whole."""
+
+import json
+import os
+
+import click
+import msgspec
+
+from stallwatch.checkpoints.model import Checkpoint
+from stallwatch.checkpoints.scan import latest, scan
+from stallwatch.checkpoints.undo import lying_aside, undo
+from stallwatch.cli.options import policy_options
+from stallwatch.errors import StallwatchError
+from stallwatch.journal.records import Moved
+from stallwatch.policy.load import load_policy
+from stallwatch.reporting.text import one_line
+
+_JSON_KEYS = ("path", "step", "format", "whole", "reason", "resumable", "usable")
+_STATES = {True: ("whole", "green"), False: ("torn", "red"), None: ("unproven", "yellow")}
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--checksums", is_flag=True, help="Also read torch.save files in full and compare their checksums.")
+@click.option("--undo", "undoing", is_flag=True, help="Put back what a run moved aside, and restore the pointers.")
+@policy_options
+def command(
+    directory: str, as_json: bool, checksums: bool, undoing: bool, policy_file: str | None, overrides: tuple[str, ...]
+) -> int:
+    """List the checkpoints in DIR and say which are whole. Only --undo changes anything.
+
+    DIR is a job's output folder, a folder above it, or one checkpoint.
+
+    \b
+    Example:
+      stallwatch checkpoints out/
+    """
+    settings = load_policy(policy_file, overrides).checkpoints
+    _require_readable(directory)
+    if undoing:
+        return _undo(directory, as_json)
+    found = scan(directory, msgspec.structs.replace(settings, checksums=True) if checksums else settings)
+    newest, aside = latest(found), lying_aside(directory)
+    if as_json:
+        document = {
+            "latest": newest.path if newest else None,
+            "checkpoints": [{key: getattr(checkpoint, key) for key in _JSON_KEYS} for checkpoint in found],
+            "moved": msgspec.to_builtins(aside),
+        }
+        click.echo(json.dumps(document, indent=2))
+    else:
+        _show(directory, found, newest, aside)
+    return 0
+
+
+def _require_readable(directory: str) -> None:
+    try:
+        os.stat(directory)
+        if os.path.isdir(directory):
+            os.scandir(directory).close()
+    except OSError as error:
+        raise StallwatchError(f"cannot read {one_line(directory)}: {error.strerror}") from None
+
+
+def _show(directory: str, found: list[Checkpoint], newest: Checkpoint | None, aside: list[Moved]) -> None:
+    def short(path: str) -> str:
+        relative = os.path.relpath(path, directory)
+        return one_line(os.path.basename(path) if relative == "." else path if relative.startswith("..") else relative)
+
+    if found:
+        width = max(len("CHECKPOINT"), *(len(short(checkpoint.path)) for checkpoint in found))
+        click.secho(f"{'STEP':>9}  {'CHECKPOINT':{width}}  {'FORMAT':11}  {'STATE':8}  REASON", bold=True)
+        for checkpoint in found:
+            state, colour = _STATES[checkpoint.whole]
+            step = "-" if checkpoint.step is None else checkpoint.step
+            usable = f"; still usable: {', '.join(map(short, checkpoint.usable[:3]))}" if checkpoint.usable else ""
+            usable += f" and {len(checkpoint.usable) - 3} more" if len(checkpoint.usable) > 3 else ""
+            click.echo(
+                f"{step:>9}  {short(checkpoint.path):{width}}  {checkpoint.format:11}  "
+                f"{click.style(f'{state:8}', fg=colour)}  {one_line(checkpoint.reason)}{usable}"
+            )
+        click.echo(f"\nLatest to resume from: {one_line(newest.path)}" if newest else "\nNone can be resumed from.")
+    else:
+        click.echo(f"No checkpoints in {one_line(directory)}. For a layout of your own, set checkpoints.glob.")
+    if aside:
+        click.echo("\nMoved aside (--undo puts them back):")
+        for moved in aside:
+            click.echo(f"  {short(moved.destination)}: {one_line(moved.reason)}")
+
+
+def _undo(directory: str, as_json: bool) -> int:
+    result = undo(directory)
+    if as_json:
+        click.echo(json.dumps(msgspec.to_builtins(result), indent=2))
+    else:
+        lines = [f"Restored {path}" for path in result.restored]
+        lines += [f"Kept {kept.path}: {kept.reason}" for kept in result.kept]
+        click.echo("\n".join(map(one_line, lines)) or f"Nothing was moved aside in {one_line(directory)}.")
+    return 1 if result.kept else 0
