@@ -15,6 +15,7 @@ import msgspec
 from stallwatch.probes.gpu_survey import Survey
 
 PROGRAM = Path(__file__).with_name("gpu_nvml.py")
+CLOSE_CHECK_SECONDS = 0.1
 
 
 def driver_present() -> bool:
@@ -88,7 +89,10 @@ class NvmlLink:
         poller = select.poll()
         poller.register(process.stdout, select.POLLIN)
         while not self._received.endswith(b"\n"):
-            if not poller.poll(max(deadline - time.monotonic(), 0) * 1000):
+            left = max(deadline - time.monotonic(), 0)
+            if not poller.poll(min(left, CLOSE_CHECK_SECONDS) * 1000):
+                if left and not self._closed:
+                    continue
                 waited = time.monotonic() - self._asked_at
                 problem = f"NVML did not answer within {waited:.1f} s"
                 return self._fail(problem) if waited > self._patience else Survey(problem=problem)

@@ -77,13 +77,15 @@ class Driver:
                 seen.append(event.eventData)
 
     def _card(self, index: int, handle: Any) -> Json:
-        pids = [process.pid for process in self.ask("nvmlDeviceGetComputeRunningProcesses", handle) or []]
+        processes = self.ask("nvmlDeviceGetComputeRunningProcesses", handle) or []
+        pids = [process.pid for process in processes]
         return {
             "gpu": self._figures(index, handle),
             "minor": self.ask("nvmlDeviceGetMinorNumber", handle),
             "instances": self._instances(handle),
             "pids": pids,
             "shares": self._shares(handle) if pids else None,
+            "unlisted_memory": self._unlisted_memory(handle, [process.usedGpuMemory for process in processes]),
             "mps": bool(self.ask("nvmlDeviceGetMPSComputeRunningProcesses", handle)) or any(map(_serves_mps, pids)),
         }
 
@@ -108,6 +110,11 @@ class Driver:
             "xids": self.xids.get(index, []),
             "throttling": [name for bit, name in THROTTLING.items() if reasons & bit],
         }
+
+    def _unlisted_memory(self, handle: Any, listed: list[Any]) -> int:
+        # Only the second version of this query leaves out what the driver reserves for itself.
+        memory = self.ask("nvmlDeviceGetMemoryInfo", handle, self.nvml.nvmlMemory_v2)
+        return max(int(memory.used - sum(listed)), 0) if memory and listed and None not in listed else 0
 
     def _instances(self, handle: Any) -> list[str]:
         slots = range(self.ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)

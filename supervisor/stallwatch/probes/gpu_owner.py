@@ -8,6 +8,9 @@ from msgspec.structs import replace
 from stallwatch.probes.gpu_survey import Card, Holder, Survey
 from stallwatch.probes.snapshot import Gpu
 
+# In a container, new drivers list no process of another one, and credit its work to those that they do list.
+HIDDEN_NEIGHBOUR_BYTES = 256 << 20
+
 
 class Claim(NamedTuple):
     """The job's part of one card."""
@@ -34,10 +37,11 @@ class Claim(NamedTuple):
     def reading(self) -> Gpu:
         card = self.card
         others = [share for share in card.shares or [] if share.pid not in self.suspects]
+        mixed = self.strangers > 0 or card.unlisted_memory > HIDDEN_NEIGHBOUR_BYTES
         # A desktop draws on the card without being listed.
-        shared = self.strangers > 0 or not self.suspects.issuperset(card.pids) or any(s.utilisation for s in others)
+        shared = mixed or not self.suspects.issuperset(card.pids) or any(share.utilisation for share in others)
         gpu = replace(card.gpu, job_pids=self.job_pids, shared=shared)
-        if card.shares is None or card.mps or self.strangers or len(self.suspects) < len(self.job_pids):
+        if card.shares is None or card.mps or mixed or len(self.suspects) < len(self.job_pids):
             return gpu
         own = [share for share in card.shares if share.pid in self.suspects]
         return replace(

@@ -21,6 +21,7 @@ class Card(Struct, omit_defaults=True):
     instances: list[str] = []  # the UUIDs of its MIG instances
     pids: list[int] = []
     shares: list[Share] | None = None
+    unlisted_memory: int = 0  # bytes in use by none of `pids`
     mps: bool = False  # an MPS server runs kernels for its clients, and is credited with them
 
 
