@@ -19,6 +19,7 @@ from stallwatch.checkpoints.command_line import (
 _RESUMES = r"(?:\w+\.)*(?:resume(?:_from)?(?:_checkpoint|_ckpt)?(?:_path|_dir|_file)?)|(?:fit\.|trainer\.)?ckpt_path"
 # These continue a run in some scripts, and give initial weights in others.
 _MAY_RESUME = r"(?:\w+\.)*(?:(?:load|restore)(?:_from)?(?:_checkpoint|_ckpt)?|checkpoint|ckpt)(?:_path|_file)?"
+_CARRIERS = r"set|o|opts?|options?|overrides?|cfg_options"
 _WEIGHT_FILE = r"\.(?:pt|pth|ckpt|bin|tar|safetensors)$"
 
 _Edits = dict[int, list[str]]  # what takes the place of the word at an index; at the length, what is appended
@@ -35,7 +36,7 @@ def mentions_resume(command: Sequence[str]) -> bool:
     """Whether the command asks its script to resume, in any way that is known."""
     for words in innermost_commands(command):
         for option in options(words, script_arguments_start(words)):
-            named = re.search(r"(?i)(?<!no_)(?:\b|_|auto)resume", option.name) or re.fullmatch(_RESUMES, option.name)
+            named = re.search(r"(?i)^(?!no_).*(?:\b|_|auto)resume", option.name) or re.fullmatch(_RESUMES, option.name)
             if named and (option.value or "").lower() not in ("false", "0", "no", "never", "none", "null"):
                 return True
             if option.name == "load" and any(o.name == "save" and o.value == option.value for o in options(words)):
@@ -95,21 +96,22 @@ def _added(words: Sequence[str], resume_args: Sequence[str], checkpoint: str) ->
     start = script_arguments_start(words)
     typed = list(options(words, start))
     wanted = {option.position: option for option in options(resume_args)}
-    bounds = sorted({0, *wanted, len(resume_args)})
+    # `--set key=value` is one group, named by its key.
+    carriers = {p for p, o in wanted.items() if re.fullmatch(_CARRIERS, o.name) and o.value is None and p + 1 in wanted}
+    bounds = sorted({0, *wanted, len(resume_args)} - {position + 1 for position in carriers})
     edits: _Edits = {}
     appended = []
     for begin, end in pairwise(bounds):
         group = [_filled(word, checkpoint) for word in resume_args[begin:end]]
-        option = wanted.get(begin)
+        option = wanted.get(begin + 1 if begin in carriers else begin)
         same = [other for other in typed if option and other.name == option.name]
         if option and option.value is None and any(not other.joined for other in same):
             continue  # the switch is there already, and the word after it may be no value of its
-        if option and option.value and "=" in option.value and not option.joined:
-            same = []  # as in `--set key=value`: other uses of the flag set other things
         for other in same:
             edits |= {other.position + offset: [] for offset in range(other.width)}
         if same:
-            edits[same[0].position] = [_with_hydra_prefix(group[0], words[same[0].position]), *group[1:]]
+            first, *rest = group[1:] if begin in carriers else group
+            edits[same[0].position] = [_with_hydra_prefix(first, words[same[0].position]), *rest]
         else:
             appended += group
     if appended:

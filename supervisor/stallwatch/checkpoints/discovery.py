@@ -19,8 +19,8 @@ _CHECKPOINT_FLAG = r"(?:checkpoints?|ckpts?|snapshots?)_?(?:dir|directory|folder
 _INPUT_SECTION = r"data|token|cache|teacher|ref|reward|pretrain|base|eval|profil|load|init|wandb|logger|tensorboard"
 _RUN_NAME_FLAG = r"(?:exp|experiment)_?(?:name|id)?|name|run_id"
 _SHARED = (
-    r"/+(?:[^/]+|(?:var|usr)/tmp|dev/shm|(?:home|Users|users)/[^/]+)?(?<!checkpoints)(?<!output)(?<!/out)"
-    r"|/(?:proc|sys)/.*"
+    r"/+(?:tmp|home|root|scratch|data|mnt|media|work|workspace|opt|srv|usr|var|run|nfs|lustre|gpfs|fsx|shared?)?"
+    r"|/(?:(?:var|usr)/tmp|(?:home|users)/[^/]+|dev(?:/[^/]+)?|(?:proc|sys)/.*)"
 )
 _TEMPORARY = r"/tmp/(?:.*/)?tmp[a-z0-9_]{8}"
 _CACHE = r"/(?:\.cache|\.triton|site-packages|__pycache__|torch_extensions|torchinductor_[^/]*|wandb|models--[^/]*)/"
@@ -31,7 +31,9 @@ _CHECKPOINT_FILE = (
     rf"{_CHECKPOINT_WORD}|model|weights|optim|(?<![a-z])(?:epoch|step|iter|last|latest|best|ep[0-9]|net)"
     r"|(?<!hidden_)state|\.distcp$|\.nemo$"
 )
-_DATA = r"(?i)(?<![a-z])(?:data(?:sets?)?|cached?|features?|embed\w*|logits|preds?|predictions?|samples?|tokens|batch)(?![a-z])"
+_DATA = (
+    r"(?i)(?<![a-z])(?:data(?:sets?)?|cached?|features?|embed\w*|logits|preds?|predictions?|samples?|tokens)(?![a-z])"
+)
 _STEP_FOLDER = (
     r"(?i)(?:tmp-)?(?:(?:checkpoint|ckpt|global_step|step|iter|epoch)[-_=]?){1,2}[0-9]+(?:[-_](?:step|iter)[-_=]?[0-9]+)?"
     r"(?:\.tmp)?|ep[0-9]+-ba[0-9]+|.*\.ckpt|.*\.orbax-checkpoint-tmp.*"
@@ -54,7 +56,7 @@ def directories_in_command(command: Sequence[str], cwd: str) -> list[str]:
     for words in innermost_commands(command):
         words = [re.sub(r"\$\{?(\w+)\}?", lambda use: variables.get(use[1], use[0]), word) for word in words]
         if all(re.match(r"\w+=|export$", word) for word in words):
-            variables |= {option.name: option.value or "" for option in options(words)}
+            variables.update((option.name, option.value or "") for option in options(words))
         elif words[0] in ("cd", "pushd"):
             here = _absolute(words[-1], here) if len(words) > 1 else None
         else:
@@ -157,7 +159,7 @@ def _above_step_folder(folder: str) -> str | None:
 def _absolute(path: str, cwd: str | None) -> str | None:
     if not path or re.search(r"://|[$`{}*%<>\x00-\x1f]", path):  # remote, or not yet filled in
         return None
-    path = os.path.expanduser(path) if path.startswith("~/") else path
+    path = os.path.expanduser(path) if path.partition("/")[0] == "~" else path
     return os.path.normpath(os.path.join(cwd or "", path)) if cwd or os.path.isabs(path) else None
 
 

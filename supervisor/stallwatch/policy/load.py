@@ -3,10 +3,11 @@
 import os
 from collections.abc import Sequence
 
-from stallwatch.policy.kinds import Environment, Kind, Many, Words
+from stallwatch.policy.kinds import Environment, Kind, Many
 from stallwatch.policy.model import POLICY, Policy
 from stallwatch.policy.nodes import Node, PolicyError, quoted
 from stallwatch.policy.sections import Section
+from stallwatch.policy.words import Words
 
 
 def load_policy(file: str | None, overrides: Sequence[str] = ()) -> Policy:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, get_args
 from msgspec import Struct
 
 from stallwatch.causes import CAUSES
-from stallwatch.policy import kinds
+from stallwatch.policy import kinds, words
 from stallwatch.policy.kinds import Choice, Duration, Many, Maybe, Path, Pattern, Switch, Text, Whole
 from stallwatch.policy.sections import RuleSection, Section
 from stallwatch.progress.reading import Phase
@@ -40,7 +40,7 @@ class Progress(Struct, frozen=True):
 class Checkpoints(Struct, frozen=True):
     dir: Annotated[str, kinds.Folder(), "The folder that holds the checkpoints. `auto` finds it."] = "auto"
     resume_args: Annotated[
-        _Texts, kinds.ResumeArguments(), "Arguments added on a restart, with `{checkpoint}` filled in."
+        _Texts, words.ResumeArguments(), "Arguments added on a restart, with `{checkpoint}` filled in."
     ] = ()
     adopt: Annotated[bool, Switch(), "A new run also resumes from checkpoints that were there before it."] = False
     auto_resume: Annotated[bool, Switch(), "The hook hands the checkpoint to known trainers."] = True
@@ -48,7 +48,7 @@ class Checkpoints(Struct, frozen=True):
     checksums: Annotated[bool, Switch(), "Read a checkpoint in full and verify the checksums that it has."] = False
     glob: Annotated[str | None, Maybe(Text()), "Matches checkpoints of a layout that stallwatch does not know."] = None
     marker: Annotated[str | None, Maybe(Text()), "The file that such a checkpoint gets last."] = None
-    command: Annotated[_Texts, kinds.CheckCommand(), "A command that exits 0 if `{checkpoint}` is whole."] = ()
+    command: Annotated[_Texts, words.CheckCommand(), "A command that exits 0 if `{checkpoint}` is whole."] = ()
 
 
 class Restart(Struct, frozen=True):
@@ -87,7 +87,7 @@ class Rule(Struct, frozen=True):
     do: Annotated[_Action, Choice(*get_args(_Action)), "The action."]
     when: Annotated[When, Section(When, sparse=True), "The conditions, all of which must hold."] = When()
     env: Annotated[dict[str, str], kinds.Environment(), "Variables for the next attempt and all later ones."] = {}
-    command: Annotated[_Texts, kinds.RuleCommand(), "For `run`: the job restarts if this command exits 0."] = ()
+    command: Annotated[_Texts, words.RuleCommand(), "For `run`: the job restarts if this command exits 0."] = ()
     timeout: Annotated[float, Duration(), "For `run`: the command's time limit."] = 300.0
 
 

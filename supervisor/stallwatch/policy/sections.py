@@ -1,5 +1,6 @@
 """Reads, writes and describes the model's structs, by the kind and the description on each field."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -45,7 +46,9 @@ class Section(Kind):
         # The version first: a newer file's keys are not typos.
         for name, item in sorted(given.items(), key=lambda entry: entry[0] != "version"):
             if name not in self.settings:
-                raise PolicyError(self._unknown(name, prefix, root or self), item.source, item.key_line)
+                shown = prefix + (name if re.fullmatch(r"[\w.-]{1,60}", name) else quoted(name))
+                advice = self._advice(name, prefix, root or self)
+                raise PolicyError(f"unknown key; {advice}", item.source, item.key_line, shown)
             kind = self.settings[name].kind
             if isinstance(kind, Section):
                 values[name] = kind.read(item, prefix + name, values.get(name), root or self)
@@ -56,20 +59,18 @@ class Section(Kind):
                 raise node.error(key, f"needs the key `{name}`")
         return self._struct(**values)
 
-    def _unknown(self, name: str, prefix: str, root: "Section") -> str:
+    def _advice(self, name: str, prefix: str, root: "Section") -> str:
         everywhere = [path for path, _ in root.dotted()]
-        elsewhere = [path for path in everywhere if path.rpartition(".")[2] == name]
         if "." in name and name in everywhere:
-            advice = "in a file, write `{2}:` indented under `{0}:`".format(*name.rpartition("."))
-        elif elsewhere:
-            advice = f"did you mean {' or '.join(elsewhere)}? Check the indentation"
-        elif close := nearest(name, self.settings):
-            advice = f"did you mean {prefix}{close}?"
-        elif not prefix and (close := nearest(name, everywhere)):
-            advice = f"did you mean {close}?"
-        else:
-            advice = f"the keys here are {', '.join(self.settings)}"
-        return f"unknown key {quoted(prefix + name)}; {advice}"
+            return "in a file, write `{2}:` indented under `{0}:`".format(*name.rpartition("."))
+        if inner := [path for path, _ in self.dotted() if path.endswith(f".{name}")]:
+            return f"did you mean {' or '.join(prefix + path for path in inner)}?"
+        if elsewhere := [path for path in everywhere if path.rpartition(".")[2] == name]:
+            return f"did you mean {' or '.join(elsewhere)}? Check the indentation"
+        # `stall_after` is nearer to stall.after than to stall.
+        if close := nearest(name, (path for path, _ in self.dotted())):
+            return f"did you mean {prefix}{close}?"
+        return f"the keys here are {', '.join(self.settings)}"
 
     def write(self, value: Struct) -> dict[str, Any]:
         return {

@@ -1,0 +1,113 @@
+"""Says what a policy means: its settings, and what follows from its rules."""
+
+from typing import Any
+
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from stallwatch.causes import CAUSES
+from stallwatch.policy.defaults import DEFAULT_RULES
+from stallwatch.policy.model import POLICY, RULE, Policy, Rule, When
+from stallwatch.redaction import Redactor, masked_url
+
+_WARNINGS = ("nan-loss", "slowdown")  # of a job that still advances; only a rule that names one acts on it
+_WITH_NO_RULE = {
+    "exit-hang": "end the job; it counts as succeeded",
+    "slowdown": "notify",
+    "user-error": "stop if it comes before the first step, else restart",
+}
+
+
+def schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "stallwatch policy", **POLICY.schema()}
+
+
+def as_json(policy: Policy) -> dict[str, Any]:
+    """The settings, with durations in seconds, beside `default_rules` and `causes`."""
+    shown = _without_secrets(policy)
+    settings: dict[str, Any] = to_builtins(shown)
+    settings["stall"]["after"] = "auto" if policy.stall.after is None else policy.stall.after
+    causes = {cause: _outcome(policy, cause) for cause in CAUSES}
+    return settings | {"default_rules": to_builtins(DEFAULT_RULES), "causes": causes}
+
+
+def as_yaml(policy: Policy) -> str:
+    """A file that loads as this policy, but for its secrets. What is not a setting is a comment."""
+    import yaml
+
+    settings = yaml.safe_dump(POLICY.write(_without_secrets(policy)), sort_keys=False, width=1000, allow_unicode=False)
+    defaults = [yaml.safe_dump(RULE.write(rule), default_flow_style=True, width=1000).strip() for rule in DEFAULT_RULES]
+    notes = [
+        "Default rules, tried after those above:",
+        *(f"  - {rule}" for rule in defaults),
+        "",
+        "What happens for each cause, within restart.max and restart.same_step:",
+        *(f"  {cause:<19} {_outcome(policy, cause)}" for cause in CAUSES),
+    ]
+    if policy.mode == "observe":
+        notes += ["", "In observe mode, each of these is reported and none is done."]
+    return settings + "\n" + "".join(f"# {note}".rstrip() + "\n" for note in notes)
+
+
+def _without_secrets(policy: Policy) -> Policy:
+    redactor = Redactor({})
+    rules = [
+        replace(rule, env=redactor.environment(rule.env), command=tuple(redactor.arguments(rule.command)))
+        for rule in policy.rules
+    ]
+    checkpoints = replace(
+        policy.checkpoints,
+        resume_args=tuple(redactor.arguments(policy.checkpoints.resume_args)),
+        command=tuple(redactor.arguments(policy.checkpoints.command)),
+    )
+    return replace(policy, rules=tuple(rules), checkpoints=checkpoints, notify=tuple(map(masked_url, policy.notify)))
+
+
+def _outcome(policy: Policy, cause: str) -> str:
+    named = [(f" (rules[{index}])", rule) for index, rule in enumerate(policy.rules)]
+    steps, seen = [], list[When]()
+    for label, rule in [*named, *(("", rule) for rule in DEFAULT_RULES)]:
+        when = replace(rule.when, cause=())
+        applies = cause in rule.when.cause or (not rule.when.cause and cause not in ("slowdown", "exit-hang"))
+        if applies and not any(_covers(earlier, when) for earlier in seen):
+            seen.append(when)
+            steps.append(f"{rule.do}{' with ' + ', '.join(rule.env) if rule.env else ''}{_conditions(when)}{label}")
+    if When() not in seen:
+        steps.append(_WITH_NO_RULE.get(cause, "restart"))
+    outcome = "; else ".join(steps)
+    if cause == "nan-loss" and not any(cause in rule.when.cause for rule in policy.rules):
+        return f"notify while the job advances; once it fails, {outcome}"
+    return outcome
+
+
+def _conditions(when: When) -> str:
+    parts = [
+        f"the exit status is {' or '.join(map(str, when.exit_status))}" if when.exit_status else "",
+        "the log matches" if when.log else "",
+        f"the phase is {' or '.join(when.phase)}" if when.phase else "",
+        f"it came {when.repeats} times in a row" if when.repeats > 1 else "",
+    ]
+    return f" if {' and '.join(filter(None, parts))}" if any(parts) else ""
+
+
+def unreachable_rules(rules: tuple[Rule, ...]) -> list[str]:
+    """A sentence for each rule that an earlier one always comes before."""
+    sentences = []
+    for index, rule in enumerate(rules):
+        names_a_warning = not set(_WARNINGS).isdisjoint(rule.when.cause)
+        for earlier, other in enumerate(rules[:index]):
+            if _covers(other.when, rule.when) and (other.when.cause or not names_a_warning):
+                sentences.append(
+                    f"rules[{index}] never applies: rules[{earlier}] matches first. Put it before that one"
+                )
+                break
+    return sentences
+
+
+def _covers(wide: When, narrow: When) -> bool:
+    lists = ((wide.cause, narrow.cause), (wide.exit_status, narrow.exit_status), (wide.phase, narrow.phase))
+    return (
+        all(not allowed or (asked and set(asked) <= set(allowed)) for allowed, asked in lists)
+        and wide.log in (None, narrow.log)
+        and wide.repeats <= narrow.repeats
+    )
