@@ -58,7 +58,8 @@ class _Judge:
             verdict = self._python_segment(first)
         else:
             verdict = self._always_mapped(entries)
-        return verdict if verdict.owner == "alive" else in_use(entries, self.sight, census) or verdict
+        # Asked last, so that a segment which a live job may be about to open is never leased.
+        return verdict if verdict.owner != "dead" else in_use(entries, self.sight, census) or verdict
 
     def _always_mapped(self, entries: list[Entry]) -> Verdict:
         """The makers of these kinds keep them mapped for as long as they need them."""
