@@ -85,10 +85,13 @@ class Counter(Struct):
                 return False
             if point <= top and len(self.by_rank) > 1 and (own is None or own < point) and self.low is None:
                 return own is not None and point < top  # a rank that is catching up
+        self.per_epoch = self.per_epoch or seen.per_epoch
         if point == top:
-            self.low = None
+            self.epoch, self.low = epoch, None
             return False
-        if point > top and seen.value > self.value:
+        if point > top and seen.value == self.value and self.rises and not (self.passes or self.finished):
+            self.continuous = self.epoch is not None  # one epoch's last step is the next one's first
+        elif point > top and seen.value > self.value:
             self.continuous = self.continuous or (self.epoch is not None and point[0] > top[0] and not self.passes)
             self.stride = seen.value - self.value
             self.rises += 1
@@ -98,7 +101,6 @@ class Counter(Struct):
             return False
         self.value, self.epoch, self.low = seen.value, epoch, None
         self.step_seconds = seen.step_seconds or self.step_seconds
-        self.per_epoch = self.per_epoch or seen.per_epoch
         self.moves += 1
         return True
 
@@ -117,7 +119,8 @@ class Counter(Struct):
 
     def _starts_again(self, seen: Sighting, point: _Point, top: _Point) -> bool:
         if seen.fresh:
-            return True
+            # Lightning empties its bar before it renames it for the next epoch.
+            return not (self.finished and seen.epoch is not None and seen.epoch == self.epoch)
         if self.low is None or point < self.low:
             self.low, self.low_rises = point, 0
         elif point > self.low:
@@ -126,7 +129,7 @@ class Counter(Struct):
             return False  # stuck ranks that take turns
         far = point[0] < top[0] - 1 or self.value - seen.value > 3 * self._usual_stride()
         if seen.value <= self._usual_stride() and point[0] == top[0] and (far or self.rises >= 2):
-            return far or self.finished or seen.value <= 1 < self.value - 1
+            return far or self.finished or seen.value <= min(1, self.value - 2)
         return self.low_rises >= (1 if far else 2)
 
     def _usual_stride(self) -> int:

@@ -3,22 +3,28 @@
 import re
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from stallwatch.progress.numbers import AMOUNT, INTEGER, amount, total_of
 from stallwatch.progress.sighting import Claim, Role, Sighting
-from stallwatch.progress.words import Name, claim_of, name_before, topics_of, without_digits, words_of
+from stallwatch.progress.words import METRIC, Name, claim_of, name_before, topics_of, without_digits, words_of
 
+_MOST_WEIGHED = 4  # of the numbers on one line; weighing each against the whole line would take quadratic time
 _NUMBER = re.compile(
     rf"(?<!\w)(?<!\d\.)(?P<value>{AMOUNT})(?P<rest>\d*(?:[eE][-+]?\d+)?)"
-    rf"(?:\]?(?: {{0,12}}/ {{0,12}}| of | out of )\[?(?P<total>{AMOUNT}|\?|None|inf))?"
+    rf"(?:(?:\]|it)?(?: {{0,12}}/ {{0,12}}| of | out of )\[?(?P<total>{AMOUNT}|\?|None|inf))?"
 )
-_UNIT = re.compile(r" ?([A-Za-z]{1,12}\b|%)(?! ?[=:] ?\S|/s)")
+_UNIT = re.compile(r"(?: (?![A-Za-z]{1,12} ?[=:]))?([A-Za-z]{1,12}\b|%)(?!/s)")
 _NOT_A_COUNT = frozenset(["%", "s", "ms", "us", "sec", "secs", "seconds", "m", "min", "minutes", "h", "hours", "x"])
 _THINGS = re.compile(r"(?:example|sample|token|file|shard|row|record|doc|document|image|line|item|chunk|byte|frame)s")
-_METRIC = re.compile(r"(?i)loss|\bacc|accuracy|reward|return|\blr\b|ppl|perplexity|rmse|auc\b|\bl2\b|error[:=]|nll")
-_TOTAL = re.compile(rf"(?i)(?:total|max)[_ ](?:step|iter)[a-z]{{0,6}}[\"']?[:=] ?({INTEGER})")
-_INDEX_END = re.compile(r"(?:^|\s)\[?$")
+_MEASUREMENT = re.compile(r"(?i)[a-z)\]\"'][\s:=\[\"']{1,9}-?\d+\.\d")
+_TOTAL = re.compile(rf"(?i)(?:total|max)[_ ]?(?:step|iter)[a-z]{{0,6}}[\"']?[:=] ?({INTEGER})")
+_INDEX = re.compile(rf"\[(?:(?P<epoch>\d{{1,6}}), +| *)(?P<value>{INTEGER})\]|^\s*(?P<bare>{INTEGER})[:,]?\s")
+_SPAN = re.compile(r"(?i)\b(?:every|for|past|first|last|in|over|to) $")  # `every 500 steps`
+_GAUGE = re.compile(r"(?i)(?:queue|util|usage|wait\b|pending|idle|retries|timeouts)[ _a-z]{0,8}[:= ]{1,3}\d")
 _SWITCH = re.compile(r"[=:] ?(?:True|False|None|true|false|null)\b")
-_INSTRUCTION = re.compile(r"\]? ?[:.-] ?[A-Za-z]+ [A-Za-z][^=:]*$")
+_INSTRUCTION = re.compile(r"\]? ?[:.-] ?(?:[A-Za-z]+ [A-Za-z][^=:]*$|[A-Z]{3,} )")
+_NOT_PROGRESS = re.compile(r"time|timestamp|ts|t|elapsed|eta|pid|seed|size|fold|line|lineno|info|debug|ms|len|length")
 _MEMORY = re.compile(r"(?i)mem|ram\b|rss|disk|gpu|cpu|rank|worker|node|port|stage|channel|layer|shm")
 
 
@@ -42,7 +48,7 @@ def read_counts(text: str, has_loss: bool) -> list[Sighting]:
     numbers = _whole_numbers(text)
     if not numbers:
         return []
-    measured = has_loss or bool(_METRIC.search(text))
+    measured = has_loss or bool(METRIC.search(text))
     named = [(number, number.name) for number in numbers if number.name and not number.name.setting]
     if not has_loss and _is_dump(text, numbers):
         return []
@@ -57,11 +63,14 @@ def read_counts(text: str, has_loss: bool) -> list[Sighting]:
     seen: list[Sighting | None] = []
     if steps:
         best = max((name for _, name in steps), key=lambda name: (not name.mentioned, name.claim))
-        seen = [_named(text, number, name, numbers, has_loss, measured) for number, name in steps if name == best]
+        alike = [number for number, name in steps if name == best]
+        seen = [_named(text, number, best, numbers, has_loss, measured) for number in alike[:_MOST_WEIGHED]]
+        if last := seen[-1]:
+            seen += [replace(last, value=number.value) for number in alike[_MOST_WEIGHED:]]
     elif fractions:
         seen = [_fraction(text, fractions, epoch is not None, has_loss, measured)]
     elif not epoch:
-        seen = [_uncounted(text, numbers, has_loss, measured)]
+        seen = [_uncounted(text, numbers, has_loss, measured) or _unfamiliar(text, numbers)]
     sightings = [sighting for sighting in seen if sighting]
     if epoch and sightings:
         for sighting in sightings:
@@ -69,8 +78,9 @@ def read_counts(text: str, has_loss: bool) -> list[Sighting]:
             bracketed = any(number.gap.rstrip().endswith("[") for number, _ in steps)
             guess = sighting.claim <= Claim.BATCH or bracketed or epoch.total is not None
             sighting.per_epoch = guess and sighting.claim < Claim.OPTIMIZER_STEP
-    elif epoch and epoch.name and (sighting := _named(text, epoch, epoch.name, numbers, has_loss, measured)):
-        sightings = [sighting]
+    elif epoch and epoch.name and (coarse := _named(text, epoch, epoch.name, numbers, has_loss, measured)):
+        finer = _unfamiliar(text, numbers) if coarse.role == "training" else None
+        sightings = [coarse, finer] if finer else [coarse]
     return sightings
 
 
@@ -85,9 +95,10 @@ def _whole_numbers(text: str) -> list[_Number]:
         unit = after[1] if (after := _UNIT.match(text, end)) else ""
         if unit in _NOT_A_COUNT or (gap.endswith("-") and not claim_of(unit)):
             continue
-        name = None if "." in value and value[-1].isdigit() or value[-1] == "B" else name_before(gap)
+        is_size = value[-1] == "B" or ("." in value and value[-1].isdigit())
+        name = None if is_size else name_before(gap)
         if not name and (claim := claim_of(unit)) and (text[end] != " " or unit.endswith("s")):
-            every = gap.rstrip().lower().endswith(("every", "for", "past", "first", "last", "in", "over"))
+            every = bool(_SPAN.search(gap))
             name = Name(unit.lower(), claim, plain=False, mentioned=True, setting=every)
         numbers.append(_Number(found, gap, name, unit))
     return numbers
@@ -97,7 +108,8 @@ def _is_dump(text: str, numbers: list[_Number]) -> bool:
     if any(number.found["total"] for number in numbers):
         return False
     settings = sum(bool(number.name and number.name.setting) for number in numbers)
-    return "settings" in topics_of(text) or settings + len(_SWITCH.findall(text)) >= 2
+    plurals = sum(bool(number.name and number.name.text.endswith("s")) for number in numbers)
+    return "settings" in topics_of(text) or settings + len(_SWITCH.findall(text)) >= 2 or plurals >= 3
 
 
 def _adjacent(number: _Number) -> bool:
@@ -107,10 +119,16 @@ def _adjacent(number: _Number) -> bool:
 def _role(text: str, number: _Number, has_loss: bool, measured: bool) -> Role | None:
     """From the nearest telling word before the number; None for chatter."""
     before = topics_of(text[: number.found.start()])
-    if not has_loss and "chatter" in (before if measured else topics_of(text)):
+    after = "" if measured else text[number.found.end() :]
+    named = number.name.claim if number.name else Claim.NONE
+    if named and number.found["total"]:
+        after = _GAUGE.sub("", after)
+    if not has_loss and "chatter" in before + topics_of(after):
+        return None
+    if "reporting" in before and not (measured or number.found["total"] or named > Claim.BATCH):
         return None
     for topic in reversed(before):
-        if topic == "evaluation" and not (has_loss and _METRIC.search(text, 0, number.found.start())):
+        if topic == "evaluation" and not (has_loss and METRIC.search(text, 0, number.found.start())):
             return "work" if "work" in before and not measured else "evaluation"
         if topic == "training" and (measured or not {"work", "saving"} & set(before)):
             return "training"
@@ -128,7 +146,7 @@ def _named(
     value, total = number.value, number.total
     # A second name for the same count may be the one that has the total.
     total = total or next((other.total for other in numbers if other.value == value and _may_lend(other, name)), None)
-    if not total and name.claim > Claim.EPOCH and (stated := _TOTAL.search(text)):
+    if not total and name.claim > Claim.EPOCH and (has_loss or name.plain) and (stated := _TOTAL.search(text)):
         total = amount(stated[1]) if amount(stated[1]) > value or "current" in name.text else None
     sighting = Sighting(name.text, value, total, role, name.claim)
     if role in ("evaluation", "saving", "work"):
@@ -140,15 +158,24 @@ def _named(
     if "saving" in later and (measured or instruction):
         return Sighting(name.text, value, total, "saving")
     if (name.mentioned and not measured and name.plain) or (instruction and name.claim > Claim.EPOCH):
-        return Sighting(f"'{name.text}' in prose", value, total, "work", sure=False)
-    indented_key = text[:1].isspace() and not after.strip(" ,") and number.gap.rstrip().endswith((":", "="))
-    lone_epoch = name.claim == Claim.EPOCH and number.gap.rstrip().endswith((":", "="))
-    likely = name.plain and not indented_key and not lone_epoch
-    sighting.sure = likely or total is not None or (has_loss or (measured and not name.mentioned and "." in text))
+        return Sighting(name.text, value, total, "work", sure=False)
+    sighting.sure = total is not None or has_loss or _plainly_a_counter(text, number, name, after)
     sighting.role = "unlabelled" if "evaluation" in later and total and role != "training" else "training"
     if name.claim == Claim.BATCH and role == "unlabelled" and not has_loss:
         sighting.role = "work" if "work" in later else "unlabelled"
     return sighting
+
+
+def _plainly_a_counter(text: str, number: _Number, name: Name, after: str) -> bool:
+    """Whether one sighting is enough, with no total and no loss to vouch for it."""
+    metrics = {metric.lower() for metric in METRIC.findall(text)}
+    if metrics - {"lr"} and _MEASUREMENT.search(after) and name.claim != Claim.BATCH and not name.mentioned:
+        return True
+    assigned = number.gap.rstrip().endswith((":", "="))
+    if name.claim in (Claim.EPOCH, Claim.BATCH):
+        return name.plain and not assigned and len(words_of(text[: number.found.start()])) <= 3 and "," not in after[:1]
+    indented_key = assigned and text[:1].isspace() and not after.strip(" ,")
+    return name.plain and not indented_key
 
 
 def _may_lend(other: _Number, name: Name) -> bool:
@@ -166,7 +193,7 @@ def _fraction(text: str, fractions: list[_Number], in_epoch: bool, has_loss: boo
         return None
     sighting = Sighting("count", number.value, number.total, role)
     later = topics_of(text[number.found.end() :])
-    is_score = _METRIC.search(number.gap) or number.found["total"][-1] == "B"
+    is_score = METRIC.search(number.gap) or number.found["total"][-1] == "B"
     if role in ("training", "unlabelled") and not is_score:
         if has_loss or in_epoch or role == "training" or (measured and "evaluation" not in later):
             sighting.role = "unlabelled" if "evaluation" in later and not has_loss else "training"
@@ -176,29 +203,43 @@ def _fraction(text: str, fractions: list[_Number], in_epoch: bool, has_loss: boo
         return None
     if role in ("training", "unlabelled"):
         sighting.role = "saving" if "saving" in later else "evaluation" if "evaluation" in later else "work"
-        sighting.sure = bool(later) or text.startswith("[" + number.found[0])
-    sighting.name = f"count '{_label(text[: number.found.start()])}'"
+        sighting.sure = bool({*later} & {"work", "saving", "evaluation"}) or text.startswith("[" + number.found[0])
+    sighting.name = f"count:{_label(text[: number.found.start()])}"
     return sighting
 
 
 def _uncounted(text: str, numbers: list[_Number], has_loss: bool, measured: bool) -> Sighting | None:
     """A number with no name and no total: a line's index, or an amount of work done."""
-    first = numbers[0]
-    head, after = text[: first.found.start()], text[first.found.end() :]
-    if measured and not first.name and "." in after and _INDEX_END.search(head) and not _METRIC.search(head):
-        bracketed = head.endswith("[") and after.startswith("]")
-        if bracketed or not head.strip(" ["):
-            return Sighting("line index", first.value, claim=Claim.BATCH, sure=bracketed)
-    for number in numbers:
+    metric = METRIC.search(text)
+    if metric and "." in text[metric.end() :] and (index := _INDEX.search(text, 0, metric.start() + 1)):
+        value, epoch = amount(index["value"] or index["bare"]), int(index["epoch"]) if index["epoch"] else None
+        # In the middle of a line, [3] may be a rank or a process.
+        sure = not index["bare"] and not text[: index.start()].strip(" ]")
+        if has_loss or "chatter" not in topics_of(text):
+            return Sighting("count", value, claim=Claim.BATCH, sure=sure, epoch=epoch, per_epoch=epoch is not None)
+    for number in numbers[:_MOST_WEIGHED]:
         counts_things = _THINGS.fullmatch(number.unit) or _THINGS.search(number.gap[-16:].lower())
         if counts_things or number.found["value"].endswith("B"):
             role = _role(text, number, has_loss, measured)
             if role == "unlabelled" and "work" in topics_of(text[number.found.end() :]):
                 role = "work"
             if role in ("evaluation", "saving", "work") and not _MEMORY.search(number.gap) and "/s" not in number.gap:
-                return Sighting(
-                    f"amount '{_label(text[: number.found.start()])}'", number.value, None, role, sure=False
-                )
+                return Sighting(f"amount:{_label(text[: number.found.start()])}", number.value, None, role, sure=False)
+    return None
+
+
+def _unfamiliar(text: str, numbers: list[_Number]) -> Sighting | None:
+    """A count under a name of the user's own, ahead of the line's measurements. It must be seen to rise."""
+    metric = METRIC.search(text)
+    if not metric or not _MEASUREMENT.search(text, metric.start()):
+        return None
+    if {"chatter", "evaluation"} & set(topics_of(text[: metric.start()])):
+        return None
+    for number in numbers:
+        words = words_of(number.gap)
+        known = number.name or not words or _MEMORY.search(number.gap) or _NOT_PROGRESS.fullmatch(words[-1])
+        if not known and number.found.end() <= metric.start() and number.found["value"][-1].isdigit():
+            return Sighting(words[-1], number.value, claim=Claim.MICRO_STEP, sure=False)
     return None
 
 

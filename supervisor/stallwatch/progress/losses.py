@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from stallwatch.progress.words import topics_of
 
-_VALUE = r"""["']?(?: is|\))?[\s:=|]{0,12}(?:tensor|Array)?["'(\[]{0,2}([-+]?(?:nan\b|inf\b|\d{1,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?))"""  # noqa: E501
+_NUMBER = r"[-+]?(?:nan\b|inf\b|\d{1,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?)"
+_VALUE = rf"""["']?(?: is| train|\))?[\s:=|]{{0,12}}(?:tensor|array)?["'(\[]{{0,2}}({_NUMBER})"""
 _LOSS = re.compile(r"loss(?:[_/](?!scal|weight|coef)[a-z_/]{1,24})?" + _VALUE)
 _GRADIENT = re.compile(r"grad[_ ]?norm" + _VALUE)
 _NAN_ITERATIONS = re.compile(r"nan iterations: {0,8}[1-9]")
@@ -40,6 +41,7 @@ class Streak(Struct):
     counted_at: int = -1
     overflows: int = 0
     overflow_credit: int = 0  # overflows that no step has yet been counted against
+    reports_since_overflow: int = 0
 
     @property
     def length(self) -> int:
@@ -49,20 +51,20 @@ class Streak(Struct):
         """`moves` tells a redraw from a new step; it is None for a line with no counter."""
         if math.isfinite(loss):
             self.losses, self.counted_at = 0, -1
-            if not self.overflow_credit > 0 and moves is None:
-                self.overflows = 0
+            if moves is None:
+                self.see_steps(0)
         elif moves is None or moves != self.counted_at:
             self.losses += 1
             self.counted_at = -1 if moves is None else moves
-        if moves is None and math.isfinite(loss):
-            self.overflow_credit = min(self.overflow_credit, 0)
 
     def see_overflow(self) -> None:
         self.overflows += 1
         self.overflow_credit += 1
+        self.reports_since_overflow = 0
 
     def see_steps(self, count: int) -> None:
         self.overflow_credit -= count
-        # One step of slack: the bar and the warning come through different pipes.
-        if self.overflow_credit < -1 or not self.overflows:
+        self.reports_since_overflow += 1
+        # With slack: a step may be reported twice, and through another pipe than the warning.
+        if self.overflow_credit < -1 or self.reports_since_overflow > 2 or not self.overflows:
             self.overflows = self.overflow_credit = 0

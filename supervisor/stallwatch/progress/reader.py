@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from stallwatch.progress.lines import LineCutter
 from stallwatch.progress.reading import Reading
 from stallwatch.progress.shapes import read_line
+from stallwatch.progress.summary import CounterSummary, summarise
 from stallwatch.progress.tracker import Tracker
 
 _DRAWN_BAR = re.compile(rb"\[[\d:]{5,10}[<,].*\](?:\s|\x1b\[A)*$")
@@ -51,7 +52,7 @@ class ProgressReader:
     @property
     def reading(self) -> Reading:
         if self._stale:
-            now, last = self.tracker().reading(), self._reading
+            now, last = self._with_unfinished().reading(), self._reading
             advances = max(last.advances, now.advances + self._withdrawn[0])
             step_advances = max(last.step_advances, now.step_advances + self._withdrawn[1])
             self._withdrawn = (advances - now.advances, step_advances - now.step_advances)
@@ -59,8 +60,12 @@ class ProgressReader:
             self._stale = False
         return self._reading
 
-    def tracker(self) -> Tracker:
-        """All that has been learned, unfinished lines included."""
+    def other_counters(self) -> list[CounterSummary]:
+        """The recent counters that are not taken for the step, oldest first."""
+        tracker = self._with_unfinished()
+        return [summarise(counter) for counter in tracker.counters.values() if counter is not tracker.step]
+
+    def _with_unfinished(self) -> Tracker:
         tracker = self._tracker
         for tail in self._unfinished.values():
             trial = tracker.fork()
@@ -79,6 +84,9 @@ class ProgressReader:
 def _cut_short(tail: bytes, before: Tracker, after: Tracker) -> bool:
     """`step 1` after `step 1233` is more likely the start of `step 1234` than a new start."""
     old, new = before.step, after.step
-    if not old or not new or old.claim < new.claim or not (tail[-1:].isdigit() or tail.endswith((b"/", b",", b" "))):
+    if not (tail[-1:].isdigit() or tail.endswith((b"/", b",", b" "))):
         return False
-    return new.value < old.value or (old.total is not None and new.total != old.total)
+    known = {counter.name for counter in before.counters.values()}
+    if any(counter.name in known for key, counter in after.counters.items() if key not in before.counters):
+        return not _DRAWN_BAR.search(tail)  # only its total is new, or missing
+    return old is not None and new is not None and old.claim >= new.claim and new.value < old.value

@@ -1,11 +1,12 @@
 """One line of output to the counters and the loss that it shows."""
 
+import math
 import re
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from stallwatch.progress.bars import split_bar
+from stallwatch.progress.bars import read_percent, split_bar
 from stallwatch.progress.counts import read_counts
 from stallwatch.progress.losses import is_overflow, training_loss
 from stallwatch.progress.numbers import INTEGER, amount
@@ -14,7 +15,8 @@ from stallwatch.progress.words import claim_of, topics_of
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]?|\][^\x07\x1b]{0,300}(?:\x07|\x1b\\)?)|[\x00\ufeff]")
 _LAUNCHER = re.compile(
-    r"(?: {0,4}(?P<task>\d{1,5}): (?=\D|\d{4}-)|\[(?:rank|default|pod/)[^\]]{0,80}\]:?|\([\w.]{0,60} ?pid=[^)]{1,60}\) ?"
+    r"(?: {0,4}(?P<task>\d{1,5}): (?=\D|\d{4}-)|\[(?:rank|default|pod/)[^\]]{0,80}\]:?"
+    r"|\([\w.]{0,60} ?pid=[^)]{1,60}\) ?"
     r"|\[\d+,\d+\]<std(?:out|err)>:|[\w.]{1,30}-[\w.-]{0,30}\d: ){1,3}"
 )
 # Dates, times and paths are full of digits, slashes and words that say nothing of the line.
@@ -23,7 +25,9 @@ _TIME = re.compile(r"\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?Z?")
 _PATH = re.compile(
     r"(?<![\w/.\])-])(?:[a-z0-9]{1,8}:/|\.{0,2})/[A-Za-z_./][^\s,'\"]*|(?<![\w.-])[\w.-]{1,60}\.py\b(?::\d+)?"
 )
+_GLOG = re.compile(r"^[IWE]\d{4} [\d:.]{8,18} +\d+ [^\]]{1,200}\] ?")
 _RANK = re.compile(r"(?i)(?:rank|default|worker|pid)[ _=:]{0,2}(\d{1,8})")
+_GLUED = re.compile(r"(?i)(?=\d)(?:(?<=\bstep)|(?<=\biter)|(?<=\bepoch))")
 _DIGIT = re.compile(r"\d")
 _FRACTIONAL_EPOCH = re.compile(r"epoch[\"']?[:=] ?[\"']?(\d{1,6}(?:\.\d{1,20})?(?:e-\d{1,2})?)")
 _HEADING = re.compile(
@@ -41,8 +45,8 @@ class Line(Struct):
     overflow: bool = False
     epoch_fraction: float | None = None
     heading: Role | None = None  # what a bar with no label would be, if one came next
-    column: str | None = None  # a table's header: the counter in its first column
-    row: int | None = None  # a row of numbers: the first
+    column: tuple[int, str] | None = None  # a table's header: the place and name of its counter
+    row: list[str] = []  # a row of numbers
 
 
 def read_line(raw: bytes, patterns: Sequence[re.Pattern[str]]) -> Line:
@@ -55,6 +59,7 @@ def read_line(raw: bytes, patterns: Sequence[re.Pattern[str]]) -> Line:
     if (launcher := _LAUNCHER.match(text)) and not text[launcher.end() :].startswith("loss"):
         text = text[launcher.end() :]
         rank = int(launcher["task"]) if launcher["task"] else rank
+    text = _GLOG.sub("", text)
     lowered = text.lower()
     if "loss" in lowered or "overflow" in lowered:
         line.loss, line.overflow = training_loss(lowered), is_overflow(lowered)
@@ -78,7 +83,7 @@ def _matched(pattern: re.Pattern[str], text: str) -> Sighting | None:
     if not step:
         return None
     return Sighting(
-        f"pattern {pattern.pattern}",
+        f"pattern:{pattern.pattern}",
         amount(step[0]),
         amount(total[0]) if total else None,
         claim=Claim.PATTERN,
@@ -101,7 +106,10 @@ def _sightings(text: str, has_loss: bool, nested: bool) -> list[Sighting]:
     text = _TIME.sub("", _DATE.sub("", text))
     if "/" in text or ".py" in text:
         text = _PATH.sub("", text)
-    return sightings + read_counts(text, has_loss)
+    counts = read_counts(_GLUED.sub(" ", text) if has_loss else text, has_loss)
+    if not counts and not has_loss and "%" in text and (percent := read_percent(text)):
+        counts = [percent]
+    return sightings + counts
 
 
 def _without_stamp(text: str) -> str:
@@ -121,7 +129,7 @@ def _finer(bar: Sighting, text: str) -> Sighting:
 
 def _read_the_rest(line: Line, lowered: str) -> None:
     if line.loss is not None:
-        if "chatter" in topics_of(lowered) and not line.sightings and line.loss == line.loss:
+        if "chatter" in topics_of(lowered) and not line.sightings and math.isfinite(line.loss):
             line.loss = None
         elif epoch := _FRACTIONAL_EPOCH.search(lowered):
             line.epoch_fraction = float(epoch[1]) if "." in epoch[1] else None
@@ -130,7 +138,8 @@ def _read_the_rest(line: Line, lowered: str) -> None:
     cells = _CELL.findall(lowered[:200])
     if len(cells) < 2 or line.sightings:
         return
-    if claim_of(cells[0]) and "loss" in lowered and not any(map(_NUMERIC_CELL.fullmatch, cells)):
-        line.column = cells[0]
-    elif cells[0].isdecimal() and len(cells[0]) < 12 and all(map(_NUMERIC_CELL.fullmatch, cells[1:])):
-        line.row = int(cells[0])
+    if "loss" in lowered and not any(map(_NUMERIC_CELL.fullmatch, cells)):
+        column = max(enumerate(cells[:2]), key=lambda cell: claim_of(cell[1]))
+        line.column = column if claim_of(column[1]) else None
+    elif cells[0].isdecimal() and all(map(_NUMERIC_CELL.fullmatch, cells[1:])):
+        line.row = cells

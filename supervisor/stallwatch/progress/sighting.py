@@ -23,7 +23,7 @@ class Claim(IntEnum):
 
 
 class Sighting(Struct):
-    name: str
+    name: str  # the counter's own word, or KIND:LABEL for a bar, a count, an amount, a column or a pattern
     value: int
     total: int | None = None
     role: Role = "training"

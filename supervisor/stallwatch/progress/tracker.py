@@ -7,6 +7,7 @@ from stallwatch.progress.losses import Streak
 from stallwatch.progress.reading import Phase, Reading
 from stallwatch.progress.shapes import Line
 from stallwatch.progress.sighting import Claim, Role, Sighting
+from stallwatch.progress.summary import describe
 from stallwatch.progress.words import claim_of
 
 _MOST_COUNTERS = 48
@@ -27,7 +28,7 @@ class Tracker:
         self._totals: tuple[int, ...] = ()
         self._epoch: int | None = None  # as last announced on a line or a bar of its own
         self._heading: tuple[Role, int] | None = None  # and the lines for which it still holds
-        self._column: str | None = None
+        self._column: tuple[int, str] | None = None
         self._lone_losses: tuple[str, ...] = ()
         self._streak = Streak()
 
@@ -63,8 +64,10 @@ class Tracker:
     def see(self, line: Line) -> None:
         self._column = line.column or self._column
         sightings = line.sightings
-        if line.row is not None and self._column:
-            sightings = [Sighting(f"{self._column} column", line.row, claim=claim_of(self._column))]
+        if line.row and self._column and line.row[self._column[0]].isdecimal():
+            place, name = self._column
+            sightings = [Sighting(f"column:{name}", int(line.row[place]), claim=claim_of(name))]
+        advances = self._advances
         for sighting in sightings:
             self._see(sighting, line.loss is not None)
         if line.heading:
@@ -75,9 +78,11 @@ class Tracker:
         if line.overflow:
             self._streak.see_overflow()
         elif line.loss is not None and not any(sighting.role == "evaluation" for sighting in sightings):
-            self._streak.see_loss(line.loss, self._advances if sightings else None)
-            if not sightings:
-                self._see_lone_loss(line)
+            # A line that names only the epoch may be printed at every step.
+            alone = all(sighting.claim == Claim.EPOCH and not sighting.bar for sighting in sightings)
+            self._streak.see_loss(line.loss, None if alone else self._advances)
+            if alone:
+                self._see_lone_loss(line, counted=self._advances > advances)
 
     def _see(self, seen: Sighting, has_loss: bool) -> None:
         key = (seen.name, seen.total, "" if seen.role in ("training", "unlabelled") else seen.role)
@@ -122,7 +127,7 @@ class Tracker:
             if inner:
                 step.claim, self._epoch = Claim.EPOCH, step.value
             return "training" if inner else "evaluation"
-        if not step.moves and not (step.proven and step.value):
+        if not step.moves and not step.value:
             return "training"
         return "training" if step.finished and not (step.proven or step.passes) else "evaluation"
 
@@ -138,6 +143,8 @@ class Tracker:
             if not _displaces(counter, step, before):
                 return
             step.alongside = step.alongside or step.moves > 0
+            if counter.passes and step.bar and not step.proven and (step.total or 0) < (counter.total or 0):
+                step.role = "evaluation"  # the short bar between two epochs
         self.step = counter
         for other in self.counters.values():
             other.alongside = other.alongside or (other.lead > 0 and other is not counter)
@@ -146,7 +153,7 @@ class Tracker:
             self._step_advances += 1
             self._streak.see_steps(max(0, counter.value - before) if before is not None else 0)
 
-    def _see_lone_loss(self, line: Line) -> None:
+    def _see_lone_loss(self, line: Line, counted: bool) -> None:
         """A loss on a line of its own belongs to the bar that is running, and a new one is progress in itself."""
         bar, step = self._last_bar, self.step
         if bar and bar.claim > Claim.EPOCH and bar.value and not bar.finished:
@@ -157,7 +164,7 @@ class Tracker:
         mark = f"{line.loss} {line.epoch_fraction}"
         if mark in self._lone_losses:
             return
-        if self._lone_losses or line.epoch_fraction is not None:
+        if not counted and (self._lone_losses or line.epoch_fraction is not None):
             self._advances += 1
             if step is None and (line.epoch_fraction is not None or len(self._lone_losses) >= 2):
                 self._phase = "training"
@@ -178,20 +185,15 @@ def _displaces(rival: Counter, step: Counter, before: int | None) -> bool:
         return rival.value > step.value or (rival.value == step.value and step.total is None)
     if rival.name == step.name:
         return rival.bar or rival.proven or not step.proven or rival.lead >= _LEAD_TO_SUCCEED
-    if step.finished and not step.resets or (not step.moves and not (step.proven and step.claim > rival.claim)):
+    if step.bar and step.moves and not step.finished and not rival.bar and rival.value < step.value and not rival.total:
+        return False  # lines that a buffer held back
+    untried = not step.moves and not (step.proven and step.claim > rival.claim)
+    if step.total and not rival.total and not rival.proven and rival.claim < Claim.OPTIMIZER_STEP and not step.bar:
+        return rival.lead >= _LEAD_TO_SUCCEED and not rival.alongside
+    if untried or (step.finished and not step.resets):
         return rival.proven or rival.bar or not step.proven or rival.moves > 0
     if rival.claim > step.claim and (rival.proven or not step.proven):
-        return True if not step.bar else step.resets or rival.value > step.value
+        return not step.bar or step.resets or rival.value > step.value
     if rival.proven and not step.proven and not step.bar:
         return True
     return rival.lead >= _LEAD_TO_SUCCEED and not rival.alongside
-
-
-def describe(counter: Counter) -> str:
-    if counter.name == "bar":
-        return f"the progress bar to {counter.total}" if counter.total else "the progress bar"
-    if counter.name == "count":
-        return f"the count to {counter.total}" if counter.total else "the count"
-    if counter.name.isalpha() or counter.name.endswith(("step", "steps", "iter", "updates")):
-        return f"the '{counter.name}' counter"
-    return f"the {counter.name}"

@@ -6,13 +6,15 @@ from typing import Literal, NamedTuple
 
 from stallwatch.progress.sighting import Claim, Role
 
-Topic = Role | Literal["chatter", "settings"]
+Topic = Role | Literal["chatter", "reporting", "settings"]
 
 _TOPICS: dict[Topic, str] = {
     "chatter": r"retr(y|ies|ying|ied)|attempt(s|ing)?|tr(y|ies|ying)|wait(s|ing|ed)?|heart|heartbeats?|keepalive|alive"
     r"|monitor(ing)?|watchdog|logger|poll(s|ing|ed)?|ping|ticks?|uptime|sleep(ing)?|(re|dis)?connect(ing|ed|ion)?"
     r"|backoff|timeout|timed|still|stuck|stalled|idle|health(check)?|telemetry|nccl|error|exception|failed|traceback"
-    r"|queued?|pending|joined|ready|util|utili[sz]ation|usage|countdown",
+    r"|queued?|pending|joined|ready|util|utili[sz]ation|usage|countdown"
+    r"|checking|yet|nothing|unavailable|refused",
+    "reporting": r"flush(ing|ed)?|sent|send(ing)?|metrics|stats|statistics|logs|logged|logging|sync(ing|ed)|status",
     "settings": r"namespace|config|configuration|cfg|args|arguments|hparams|hyperparameters|options|settings",
     "evaluation": r"eval|evals|evaluat[a-z]+|val|valid|validat[a-z]+|test|testing|dev|predict[a-z]*|inference|sanity"
     r"|scoring",
@@ -21,10 +23,20 @@ _TOPICS: dict[Topic, str] = {
     r"|(pre)?process(ing|ed)|preprocess|prepar[a-z]+|generat(e|ing|ed)|extract[a-z]*|convert[a-z]*|compil[a-z]+"
     r"|build(ing)?|built|link(ing)?|cach(ing|ed)|index(ing|ed)|scan(ning|ned)?|read(ing)?|resolving|copy(ing)?|copied"
     r"|install[a-z]*|resum[a-z]+|restor[a-z]+|skipping|forwarding|captur(e|ing)|quantiz[a-z]+|calibrat[a-z]+"
-    r"|encod(ing|ed)|sampling|rollouts?|shuffl[a-z]+|initiali[sz][a-z]+|autotun[a-z]+|finding|receiving|transferred",
+    r"|encod(ing|ed)|sampling|rollouts?|shuffl[a-z]+|initiali[sz][a-z]+|autotun[a-z]+|finding|receiving|transferred"
+    r"|launching",
     "training": r"train|training|(fine|pre)(tun|train)[a-z]*|fit|fitting|optimi[sz]ing",
 }
 _TOPIC = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
+# Names of metrics, modules and fields, which say nothing of what the line reports.
+_MISLEADING = re.compile(
+    r'mAP|"namespace"|"logger"|(?<=[._])logger|(?<=[a-z])Logger'
+    r"|(?i:load_balanc|(?:data|queue|io)[_ /]?(?:wait|load)|train_time|(?:gpu|flops)_util)"
+)
+METRIC = re.compile(
+    r"(?i)loss|\bacc|_acc|reward|return|\blr\b|ppl|perplexity|mse\b|auc\b|nll|cost\b|\b(?:mae|bleu|wer|dice|elbo|bpb)\b"
+    r"|(?:error|learn|score)(?=[:= ]{1,3}\d*\.\d)|learn(?=:)"
+)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
@@ -45,6 +57,8 @@ _SETTING = re.compile(
     r"|stop|initial|init|first|last|best|resume|skipped|nan|profile|interval|size|target|final|limit|remaining|lr"
     r"|time|timing|ms|s|sec|tokens|samples|avg|average|checkpoint|checkpointing|next|previous|expected|of|patience"
 )
+# `starting step 5` is a step and `start_step: 5` a setting; `12 ms step 5` has only a unit before it.
+_HARMLESS_BEFORE = frozenset(["start", "starting", "begin", "end", "log", "ms", "s", "sec", "of", "tokens", "samples"])
 _PREPOSITIONS = frozenset(["at", "from", "to", "until", "after", "before", "for", "on", "in", "since", "@", "during"])
 _NAME = re.compile(r"(?:(?P<before>[A-Za-z]+|@) )?(?P<name>[A-Za-z_][A-Za-z_/.-]*)$")
 _SEPARATORS = " \t:=#|([\"'.│"
@@ -73,8 +87,7 @@ def topics_of(text: str) -> tuple[Topic, ...]:
 
 @lru_cache(maxsize=256)
 def _topics_of(text: str) -> tuple[Topic, ...]:
-    # A metric's name is no statement about the line.
-    text = re.sub(r"mAP|(?i:load_balanc|(?:data|queue|io)[_ /]?(?:wait|load)|train_time|(?:gpu|flops)_util)", " ", text)
+    text = _MISLEADING.sub(" ", text)
     return tuple(topic for word in words_of(text) if (topic := _topic_of(word)))
 
 
@@ -90,7 +103,7 @@ def claim_of(word: str) -> Claim:
 @lru_cache(maxsize=1024)
 def name_before(gap: str) -> Name | None:
     """The counter, if any, that the text just before a number names."""
-    gap = re.sub(r"\((?:train|val|test)\)", "", gap)
+    gap = re.sub(r"\((?:train|val|test)\)|/(?:max|total)_[a-z]+", "", gap)
     found = _NAME.search(gap.rstrip(_SEPARATORS))
     words = words_of(found["name"]) if found else []
     if not found or not words:
@@ -106,7 +119,7 @@ def name_before(gap: str) -> Name | None:
     plural = noun.endswith("s")
     dotted_leader = "..." in gap and not gap.rstrip().endswith("(")
     setting = dotted_leader or "--" in gap[-len(found["name"]) - 3 :] or any(map(_SETTING.fullmatch, qualifiers))
-    setting = setting or (bool(_SETTING.fullmatch(before)) and (plural or before not in _VERBS_OF_A_STEP))
+    setting = setting or (bool(_SETTING.fullmatch(before)) and (plural or before not in _HARMLESS_BEFORE))
     plain = not plural and set(qualifiers) <= _PLAIN | _OPTIMIZER | _MICRO
     if claim > Claim.EPOCH and around & _MICRO:
         claim = Claim.MICRO_STEP
@@ -115,7 +128,3 @@ def name_before(gap: str) -> Name | None:
     elif noun.startswith(("upd", "episode", "round", "generation")) or noun in ("it", "ba"):
         plain = False  # everyday words as well
     return Name(" ".join(words), claim, plain, before in _PREPOSITIONS, setting)
-
-
-# `starting step 5` is a step and `start_step: 5` a setting; `12 ms step 5` has only a unit before it.
-_VERBS_OF_A_STEP = frozenset(["start", "starting", "begin", "end", "log", "ms", "s", "sec", "of", "tokens", "samples"])
