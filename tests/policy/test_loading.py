@@ -63,6 +63,7 @@ def refusal(function, *arguments):
         CLEAN.replace(": ", ":\t", 2),
         CLEAN.replace("  ", "\xa0\xa0", 1),
         f"---\n{CLEAN}---\n",
+        f"```yaml\n{CLEAN}```\n",
         json.dumps(yaml.safe_load(CLEAN), indent="\t"),
         CLEAN.replace("observe", "Observe").replace("[cuda-oom]", "CUDA_OOM").replace('"1"', "1"),
         CLEAN.replace("90s", "90").replace("true", "Yes"),

@@ -33,7 +33,8 @@ def read_file(path: str, source: str) -> Node:
     if len(data) > LARGEST_FILE:
         raise PolicyError(f"is larger than the limit of {LARGEST_FILE // 1024} KiB for a policy", source)
     text = re.sub(r"\r+\n?", "\n", data.decode(_encoding(data), errors="replace")).strip("\ufeff\x1a")
-    # Text copied from a web page is indented with no-break spaces.
+    # Text copied from a web page may bring its code fence, and be indented with no-break spaces.
+    text = re.sub(r"\A```\w*(?=\n)|(?<=\n)```\n?\Z", "", text)
     text = re.sub(r"(?m)^[ \xa0-]*(?:\w+:\xa0+)?", lambda match: match[0].replace("\xa0", " "), text)
     try:
         return parse(text, source)

@@ -1,0 +1,193 @@
+"""The hand-over, with the real frameworks. Each attempt is a fork, so that they are imported once."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import job_environment
+
+pytestmark = pytest.mark.torch
+
+JOBS = Path(__file__).parent / "jobs"
+TRAINER, LIGHTNING = JOBS / "with_trainer.py", JOBS / "with_lightning.py"
+VERSION_0 = "lightning_logs/version_0/checkpoints"
+
+
+@pytest.fixture(scope="module")
+def server():
+    modules = ["transformers.trainer_seq2seq", "lightning.pytorch", "pytorch_lightning", "torch.distributed.checkpoint"]
+    command = [sys.executable, JOBS / "fork_server.py", *modules]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=job_environment()) as process:
+        yield process
+
+
+class Run:
+    def __init__(self, server, folder):
+        self.server, self.folder, self.number = server, folder, 0
+
+    def start(self, script, *arguments, checkpoint=None, status=0, same_attempt=False, **variables):
+        """Runs the script, and returns each training's first step."""
+        self.number -= same_attempt
+        environment = {"STALLWATCH_ATTEMPT": str(self.number), "STALLWATCH_STATE_DIR": str(self.folder / "state")}
+        self.number += 1
+        if checkpoint:
+            assert (self.folder / checkpoint).exists()
+            environment |= {"STALLWATCH_CHECKPOINT": str(self.folder / checkpoint), "STALLWATCH_AUTO_RESUME": "1"}
+        for name in ("events", "trainings"):
+            (self.folder / f"{name}.jsonl").write_text("")
+        request = {"cwd": self.folder, "arguments": [script, *arguments], "environment": environment | variables}
+        print(json.dumps(request, default=str), file=self.server.stdin, flush=True)
+        assert int(self.server.stdout.readline()) == status, (self.folder / "log").read_text()
+        return [training["first_step"] for training in self.read("trainings")]
+
+    def read(self, name):
+        return [json.loads(line) for line in (self.folder / f"{name}.jsonl").read_text().splitlines()]
+
+    def events(self, kind, field):
+        return [event[field] for event in self.read("events") if event["event"] == kind]
+
+
+@pytest.fixture
+def run(server, tmp_path):
+    return Run(server, tmp_path)
+
+
+@pytest.mark.parametrize("given", [[], [False], [True], ["out/checkpoint-8"], ["older"]])
+def test_trainer_gets_the_checkpoint_whatever_the_script_passed(run, given):
+    run.start(TRAINER, "a=out", FAULT="a:9:die", status=1)
+    assert run.events("trainer", "directory") == [str(run.folder / "out")]
+    (run.folder / "older").mkdir()
+    assert run.start(TRAINER, "a=out", checkpoint="out/checkpoint-4", GIVEN=json.dumps(given)) == [4]
+    assert run.events("resumed", "checkpoint") == [str(run.folder / "out/checkpoint-4")]
+
+
+def test_a_newer_checkpoint_that_the_script_found_elsewhere_is_kept(run):
+    run.start(TRAINER, "a=out", FAULT="a:9:die", status=1)
+    (run.folder / "out/checkpoint-8").rename(run.folder / "newer")
+    assert run.start(TRAINER, "a=out", checkpoint="out/checkpoint-4", GIVEN='["newer"]') == [8]
+    assert not run.events("resumed", "name")
+
+
+def test_it_is_handed_over_only_when_switched_on(run):
+    run.start(TRAINER, "a=out")
+    assert run.start(TRAINER, "a=out", checkpoint="out/checkpoint-4", STALLWATCH_AUTO_RESUME="0") == [0]
+
+
+def test_only_the_trainer_whose_folder_it_is_in_gets_it(run):
+    run.start(TRAINER, "a=out", "b=out/b", FAULT="b:5:die", status=1)
+    assert run.start(TRAINER, "a=out", "b=out/b", checkpoint="out/b/checkpoint-4") == [0, 4]
+
+
+def test_another_frameworks_checkpoint_in_the_folder_is_not_handed_over(run):
+    run.start(LIGHTNING, "a=out")
+    assert run.start(TRAINER, "a=out", checkpoint="out/epoch=0-step=4.ckpt") == [0]
+    assert run.start(LIGHTNING, "a=out", checkpoint="out/checkpoint-4") == [0]
+
+
+def test_of_two_folds_in_one_folder_the_second_never_gets_the_firsts(run):
+    run.start(TRAINER, "a=out", "b=out", FAULT="a:5:die", status=1)
+    assert run.start(TRAINER, "a=out", "b=out", checkpoint="out/checkpoint-4") == [4, 0]
+
+
+def test_of_two_folds_in_one_folder_the_first_never_gets_the_seconds(run):
+    run.start(TRAINER, "a=out", "b=out", FAULT="b:5:die", status=1)
+    # The first fold then overwrites it, so it is no longer the second's either.
+    assert run.start(TRAINER, "a=out", "b=out", checkpoint="out/checkpoint-4") == [0, 0]
+    assert run.events("not-resumed", "reason")[0] == "it belongs to training 2 in that folder, and this is training 1"
+
+
+def test_a_search_is_left_alone(run):
+    run.start(TRAINER, "a=out")
+    # With no search library installed, Trainer rejects the trial, but only after it would have loaded.
+    run.start(TRAINER, "a=out", checkpoint="out/checkpoint-4", GIVEN='[null, {"learning_rate": 1}]', status=2)
+    assert "Unknown type for trial" in (run.folder / "log").read_text()
+    assert run.read("events") == []
+
+
+def test_an_adopted_checkpoint_goes_to_the_first_training(run):
+    run.start(TRAINER, "a=out", STALLWATCH_STATE_DIR="another")
+    assert run.start(TRAINER, "a=out", "b=out", checkpoint="out/checkpoint-8", same_attempt=True) == [8, 0]
+
+
+def test_a_state_directory_that_cannot_be_written_does_not_stop_the_job(run):
+    (run.folder / "state").touch()
+    run.start(TRAINER, "a=out", FAULT="a:5:die", status=1)
+    assert run.start(TRAINER, "a=out", "b=out", checkpoint="out/checkpoint-4") == [4, 0]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{}, {"PACKAGE": "pytorch_lightning"}, {"TUNE": "1"}, {"OPTIONS": '{"strategy": "ddp_fork", "devices": 2}'}],
+    ids=["plain", "old name", "after lr_find", "in child processes"],
+)
+def test_lightning_resumes_from_an_earlier_version_folder(run, variables):
+    run.start(LIGHTNING, "a=", FAULT="a:5:die", status=2 if "OPTIONS" in variables else 1, **variables)
+    assert set(run.events("trainer", "directory")) == {str(run.folder / "lightning_logs")}
+    assert run.start(LIGHTNING, "a=", checkpoint=f"{VERSION_0}/epoch=0-step=4.ckpt", **variables) == [4]
+
+
+def test_lightning_gets_it_in_a_folder_that_the_model_chose(run):
+    run.start(LIGHTNING, "a=first", "b=second", FAULT="b:9:die", status=1)
+    assert run.start(LIGHTNING, "a=first", "b=second", checkpoint="second/epoch=1-step=8.ckpt") == [0, 8]
+
+
+def test_two_stages_as_two_commands_each_keep_their_own(run):
+    checkpoint = "lightning_logs/version_1/checkpoints/epoch=0-step=4.ckpt"
+    run.start(LIGHTNING, "a=")
+    run.start(LIGHTNING, "b=", FAULT="b:5:die", status=1, same_attempt=True)
+    assert run.start(LIGHTNING, "a=", checkpoint=checkpoint) == [0]
+    assert run.start(LIGHTNING, "b=", checkpoint=checkpoint, same_attempt=True) == [4]
+    # Also when the job's shell script skips the stage that is done.
+    assert run.start(LIGHTNING, "b=", checkpoint=checkpoint) == [4]
+
+
+def test_a_neighbours_version_folder_is_not_resumed_from(run):
+    run.start(LIGHTNING, "a=", FAULT="a:5:die", status=1)
+    shutil.copytree(run.folder / VERSION_0, run.folder / "lightning_logs/version_1/checkpoints")
+    theirs = "lightning_logs/version_1/checkpoints/epoch=0-step=4.ckpt"
+    os.utime(run.folder / theirs)
+    assert run.start(LIGHTNING, "a=", checkpoint=theirs) == [0]
+    assert run.events("not-resumed", "reason") == ["another job wrote it"]
+
+
+def test_saves_are_announced_and_torch_is_otherwise_as_it_was(run):
+    script = run.folder / "saving.py"
+    script.write_text(
+        """
+import io, pathlib, pickle, traceback, torch, torch.distributed.checkpoint as dcp
+x = torch.ones(2)
+torch.save(x, "a.pt")
+torch.save(x, f=pathlib.Path("b.pt"))
+with open("c.pt", "wb") as file:
+    torch.save(x, file)
+torch.save(x, io.BytesIO())
+dcp.save({"x": x}, checkpoint_id="d")
+assert torch.load("c.pt").equal(x) and pickle.loads(pickle.dumps(torch.save)) is torch.save
+try:
+    torch.save(lambda: 0, io.BytesIO())
+except Exception:
+    assert "stallwatch_hook" not in traceback.format_exc()
+@torch.compile(backend="eager")
+def step(x):
+    torch.save(x + 1, "e.pt")
+    return x * 2
+assert step(x).equal(x * 2) and torch.load("e.pt").equal(x + 1)
+"""
+    )
+    run.start(script)
+    saved = {os.path.relpath(path, run.folder) for path in run.events("saved", "path")}
+    assert saved - {"d/__0_0.distcp"} == {"a.pt", "b.pt", "c.pt", "d/.metadata", "e.pt"}
+    assert "stallwatch" not in (run.folder / "log").read_text()
+
+
+def test_a_dataset_saved_as_many_tensors_is_not_announced_file_by_file(run):
+    script = run.folder / "saving.py"
+    script.write_text("import torch\nfor n in range(500): torch.save(n, f'{n}.pt')\ntorch.save(0, 'model.pt')")
+    run.start(script)
+    assert len(run.events("saved", "path")) < 100
+    assert run.events("saved", "path")[-1] == str(run.folder / "model.pt")
