@@ -63,9 +63,11 @@ class Chore(Generic[T]):
             self._began = time.monotonic()
             self._task = Task(self._call)
 
-    def collect(self) -> T | None:
-        """The value of a call that has ended, once."""
+    def collect(self, patience: float = 0.0) -> T | None:
+        """The value of a call that has ended, once. Waits until the call is `patience` seconds old, at most."""
         task = self._task
+        if task and patience:
+            task.wait(patience)
         if task is None or not task.done:
             return None
         self._task, self._cost, self.problem = None, task.seconds, task.problem

@@ -48,7 +48,10 @@ class Incident(Struct):
     reason: str = ""  # why this action
     step: int | None = None
     total: int | None = None
+    epoch: int | None = None
     position: int | None = None
+    checkpoint_step: int | None = None  # of the newest whole checkpoint at the time
+    checkpoint_time: float | None = None
     phase: str = "startup"
     exit_status: int | None = None
     quiet_seconds: float = 0.0  # from the last progress to the verdict
@@ -88,6 +91,8 @@ class Pace(Struct):
     longest_pause: dict[str, float] = {}  # phase -> seconds that it looked frozen and then went on
     step_seconds: float | None = None
     gap_seconds: float | None = None  # the usual time between two signs of progress
+    sees_optimizer: bool = False
+    training_watts: dict[str, float] = {}  # by GPU
 
 
 class Run(Struct):
@@ -109,6 +114,7 @@ class Run(Struct):
     incidents: list[Incident] = []
     restarts: list[float] = []  # times, within the last 24 hours
     cleaned_at_start: list[str] = []
+    remedies: dict[str, dict[str, str]] = {}  # those tried, each with what it adds to the environment, redacted
     checkpoint_dirs: list[str] = []
     rejected_checkpoints: list[str] = []  # looked whole, but must not be resumed from
     pace: Pace = field(default_factory=Pace)

@@ -79,6 +79,7 @@ class Process(Struct, omit_defaults=True):
     stack_source: Literal["hook", "py-spy", "faulthandler"] | None = None
     native_frames: list[str] = []  # the main thread's native functions, innermost first
     reading_stdin: bool = False
+    at_terminal: bool = False  # its stdin is one
     lock: LockWait | None = None
     failure: Failure | None = None
     # Set once the script has ended and only the interpreter's shutdown is left.

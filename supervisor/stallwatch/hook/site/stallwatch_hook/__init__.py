@@ -1,0 +1,43 @@
+"""Runs inside each Python process of a supervised job: standard library only, Python 3.8 and later.
+
+It starts before the job does, so it imports built-in modules where it can: they cost no time, and the job's own
+files cannot be hidden by them.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import channel, ending, imports, optimizers, ranks, responder, trainers
+
+
+def install() -> None:
+    channel.connect()
+    _after_start()
+    os.register_at_fork(before=_allow_fork, after_in_child=_after_fork)
+    channel.notify("hello", rank=ranks.rank())
+    ending.install()
+    imports.after_import("torch.optim.optimizer", optimizers.count_steps)
+    trainers.install(imports.after_import, channel.notify)
+
+
+def _after_start() -> None:
+    responder.permit_tracer(int(os.environ.get("STALLWATCH_TRACER", "0")))
+    responder.start()
+
+
+def _after_fork() -> None:
+    try:
+        ending.forget()
+        _after_start()
+    except Exception:  # the child runs on without a responder
+        return
+
+
+def _allow_fork() -> None:
+    """From 3.12, a fork beside another thread warns. Where ours is the only other one, the job gave no cause."""
+    if sys.version_info[:2] >= (3, 12) and len(sys._current_frames()) <= 2:
+        import warnings
+
+        warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)

@@ -1,0 +1,66 @@
+"""What the responder tells the supervisor about this process."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+
+from . import ending, frames, optimizers, ranks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+_PACKAGES = ("torch", "transformers", "accelerate", "deepspeed", "lightning", "composer", "streaming", "jax")
+
+
+def stacks(main_ident: int) -> dict[str, object]:
+    known = dict(getattr(sys.modules.get("threading"), "_active", {}))
+    chains = {
+        ident: frames.chain(frame) for ident, frame in sys._current_frames().items() if ident != _thread.get_ident()
+    }
+    main_stack = chains.setdefault(main_ident, [])
+    threads = [
+        {
+            "tid": os.getpid() if ident == main_ident else getattr(known.get(ident), "native_id", None),
+            "name": getattr(known.get(ident), "name", ""),
+            "main": ident == main_ident,
+            "frames": frames.describe([(frame, frame.f_lineno) for frame in stack]),
+        }
+        for ident, stack in chains.items()
+    ]
+    end = ending.script_end(main_stack)
+    return {
+        "threads": threads,
+        "rank": ranks.rank(),
+        "lock": _awaited_lock(main_stack),
+        "script_end": end,
+        "failure": ending.failure(end, main_ident),
+        "optimizer_steps": optimizers.steps,
+    }
+
+
+def _awaited_lock(stack: list[FrameType]) -> str | None:
+    """Only the waiter's locals hold the path, when a script chooses its cache itself."""
+    for frame in stack[:4]:
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        if (function == "wait" and "baton" in file) or (function == "acquire" and "filelock" in file):
+            lock = frame.f_locals.get("self")
+            path = getattr(lock, "lock_file_path", None) or getattr(lock, "lock_file", None)
+            return os.path.abspath(path) if path else None
+    return None
+
+
+def details() -> dict[str, object]:
+    loaded = {name: getattr(sys.modules.get(name), "__dict__", {}).get("__version__") for name in _PACKAGES}
+    versions = {name: str(version) for name, version in loaded.items() if version}
+    return {"versions": {"python": sys.version.split()[0], **versions}, "environment": dict(os.environ)}
+
+
+def flight_records() -> list[bytes]:
+    if ranks.process_group() is None:
+        return []
+    c10d = sys.modules["torch._C._distributed_c10d"]
+    dumps = (getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"))
+    return [dump() for dump in dumps if dump]

@@ -1,0 +1,211 @@
+"""Decides what follows a failure: the failure, the run's history and the policy in, an action and its reason out."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from stallwatch.diagnosis.findings import Diagnosis, Remedy
+from stallwatch.journal.records import Action, Incident, Run
+from stallwatch.policy.defaults import DEFAULT_RULES
+from stallwatch.policy.durations import format_duration
+from stallwatch.policy.model import Policy, Rule
+
+DAY = 24 * 3600.0
+LONGEST_BACKOFF = 300.0
+REBUILD = "a fresh build of the extension"
+PRIVATE_CACHE = "a private extension cache"
+
+
+class Failure(Struct):
+    kind: Literal["stall", "crash", "warning"]
+    diagnosis: Diagnosis
+    time: float
+    phase: str = "startup"
+    position: int | None = None
+    position_is_relative: bool = False  # counted from this attempt's start, not from the start of training
+    stepped: bool = False
+    ran_unseen: bool = False  # it was active for long, with no readable progress
+    work_done: bool = False  # every rank's script had ended well
+    exit_status: int | None = None
+    log: str = ""
+    resumed: bool = False
+    checkpoint_step: int | None = None
+    checkpoint_time: float | None = None
+    has_earlier_checkpoint: bool = False
+    replay_seconds: float = 0.0
+    can_restart: bool = True
+
+
+class Decision(Struct):
+    action: Action
+    reason: str
+    repeats: int = 1
+    deterministic: bool = False
+    rule: int | None = None
+    remedy: Remedy | None = None
+    rollback: bool = False
+    command: Rule | None = None  # to be run after the stop
+    delay: float = 0.0
+
+
+def decide(failure: Failure, run: Run, policy: Policy) -> Decision:
+    streak = _streak(failure, run)
+    index, rule = _first_match(failure, run, policy, len(streak) + 1)
+    decision = Decision("restart", "", repeats=len(streak) + 1, rule=index)
+    by = "the default for this cause" if index is None else f"rule {index + 1}"
+
+    def instead(action: Action, reason: str, deterministic: bool = False) -> Decision:
+        return Decision(action, reason, decision.repeats, deterministic, index)
+
+    if index is None and failure.kind == "warning":
+        return instead("notify", "the job is left running")
+    if index is None and failure.diagnosis.cause == "exit-hang":
+        return instead("finish", "its work is done, so it is ended and counts as succeeded")
+    if index is None and failure.work_done:
+        return instead("stop", "its work was done before it failed, so it is not run again")
+    if rule and rule.do in ("notify", "stop", "requeue"):
+        if rule.do != "requeue" or not (limit := _limit_reached(failure, run, policy, streak, None)):
+            return instead(rule.do, f"{by} says so" if index is not None else _why_hopeless(failure, rule))
+        return instead("stop", *limit)
+    if not failure.can_restart:
+        return instead("stop", "no command was given to restart it with")
+
+    if rule and rule.env and index is not None:
+        decision.remedy = _untried([rule_remedy(index, rule)], run)
+    decision.remedy = decision.remedy or _untried(_remedies(failure, streak), run)
+    failed_to_load = _failed_to_load(failure)
+    decision.rollback = failure.has_earlier_checkpoint and (failed_to_load or bool(rule and rule.do == "rollback"))
+    decision.command = rule if rule and rule.do == "run" else None
+    if index is None and not (decision.remedy or decision.rollback) and _is_incurable(failure, run):
+        return instead("stop", "it failed before its first step, for a reason that no restart cures")
+    changes = decision.remedy or (failed_to_load and decision.rollback)
+    if limit := _limit_reached(
+        failure, run, policy, streak, decision.remedy, patient=bool(changes) or index is not None
+    ):
+        return instead("stop", *limit)
+
+    used = sum(failure.time - when < DAY for when in run.restarts)
+    decision.reason = f"restart {used + 1} of at most {policy.restart.max} in 24 hours"
+    if index is not None:
+        decision.reason += f", as {by} says"
+    if decision.rollback:
+        decision.reason += ", going back one checkpoint" + (" since the newest did not load" if failed_to_load else "")
+    if decision.remedy:
+        decision.reason += f", with {decision.remedy.name}"
+    waits = len(streak) if failure.kind == "crash" else len(streak) - 1
+    if waits >= 0 and policy.restart.backoff:
+        decision.delay = min(
+            policy.restart.backoff * 2.0 ** min(waits, 32), max(LONGEST_BACKOFF, policy.restart.backoff)
+        )
+        decision.reason += f", after {format_duration(decision.delay)}"
+    return decision
+
+
+def rule_remedy(index: int, rule: Rule) -> Remedy:
+    return Remedy(f"{', '.join(rule.env)} from rule {index + 1}", dict(rule.env))
+
+
+def _streak(failure: Failure, run: Run) -> Sequence[Incident]:
+    """The failures in a row before this one that it has not got past. Replayed steps are not new progress."""
+    earlier = [each for each in run.incidents if each.kind != "request" and each.action != "notify"]
+    streak = earlier[-earlier[-1].repeats :] if earlier else []
+    if not streak or (failure.position is None and failure.ran_unseen):
+        return []
+    furthest = max(each.position or 0 for each in streak)
+    if (failure.checkpoint_step or 0) > max(each.checkpoint_step or 0 for each in streak):
+        return []
+    if failure.position is None or failure.position_is_relative:
+        saved = (failure.checkpoint_time or 0) > max(each.checkpoint_time or 0 for each in streak)
+        # With no checkpoint in sight the job may still resume by itself, so only the very same count is a repeat.
+        if (saved and failure.checkpoint_step is None) or (
+            failure.position and failure.position != furthest and not failure.resumed
+        ):
+            return []
+    return [] if (failure.position or 0) > furthest and not failure.position_is_relative else streak
+
+
+def _first_match(failure: Failure, run: Run, policy: Policy, stuck: int) -> tuple[int | None, Rule | None]:
+    """The index is None for a default rule."""
+    cause = failure.diagnosis.cause
+    in_a_row = 1
+    warning = failure.kind == "warning"
+    for incident in reversed(
+        [each for each in run.incidents if each.kind != "request" and (warning or each.kind != "warning")]
+    ):
+        if incident.cause != cause:
+            break
+        in_a_row += 1
+    for index, rule in enumerate([*policy.rules, *DEFAULT_RULES]):
+        when, is_default = rule.when, index >= len(policy.rules)
+        # The defaults give up only on a job that gets nowhere: a month-long one may meet the same fault twice.
+        repeats = min(in_a_row, stuck) if is_default else in_a_row
+        if (
+            (cause in when.cause and cause != "unknown" if warning else not when.cause or cause in when.cause)
+            and (not when.exit_status or failure.exit_status in when.exit_status)
+            and (not when.phase or failure.phase in when.phase)
+            and (when.log is None or re.search(when.log, failure.log, re.MULTILINE))
+            and repeats >= when.repeats
+        ):
+            return None if is_default else index, rule
+    return None, None
+
+
+def _why_hopeless(failure: Failure, rule: Rule) -> str:
+    again = " that has come back" if rule.when.repeats > 1 else ""
+    return f"a restart does not cure a failure of this kind ({failure.diagnosis.cause}){again}"
+
+
+def _remedies(failure: Failure, streak: Sequence[Incident]) -> list[Remedy]:
+    diagnosis = failure.diagnosis
+    remedies = list(diagnosis.remedies)
+    if diagnosis.cause == "extension-build" and diagnosis.failed_builds:
+        remedies.append(Remedy(REBUILD))
+    if diagnosis.cause == "extension-build" or (diagnosis.cause == "stale-lock" and streak):
+        remedies.append(Remedy(PRIVATE_CACHE))
+    return remedies
+
+
+def _untried(remedies: Sequence[Remedy], run: Run) -> Remedy | None:
+    return next((remedy for remedy in remedies if remedy.name not in run.remedies), None)
+
+
+def _failed_to_load(failure: Failure) -> bool:
+    """Running out of memory while loading is not the checkpoint's fault."""
+    cause = failure.diagnosis.cause
+    blamed = cause == "torn-checkpoint" or (failure.diagnosis.loading_checkpoint and cause in ("user-error", "unknown"))
+    return failure.kind == "crash" and failure.resumed and not failure.stepped and blamed
+
+
+def _is_incurable(failure: Failure, run: Run) -> bool:
+    diagnosis = failure.diagnosis
+    if failure.kind != "crash" or failure.stepped or failure.ran_unseen or diagnosis.transient:
+        return False
+    if diagnosis.cause == "unknown":  # unless it was killed, or the same command has trained before
+        return (failure.exit_status or 128) < 128 and not any(each.first_step_at for each in run.attempts)
+    return diagnosis.cause in ("user-error", "extension-build")
+
+
+def _limit_reached(
+    failure: Failure, run: Run, policy: Policy, streak: Sequence[Incident], remedy: Remedy | None, patient: bool = True
+) -> tuple[str, bool] | None:
+    """The reason to stop, and whether the failure is deterministic. `patient` leaves only the policy's own counts."""
+    limits, diagnosis, repeats = policy.restart, failure.diagnosis, len(streak) + 1
+    furthest = max(each or 0 for each in [failure.position, *(each.position for each in streak)])
+    where = f"at or before step {furthest}" if furthest else "before its first step"
+    if repeats >= limits.same_step and not (remedy and limits.same_step > 1):
+        return f"it has failed {repeats} times in a row {where} (restart.same_step)", repeats > 1
+    same_stacks = streak and diagnosis.fingerprint and diagnosis.fingerprint == streak[-1].fingerprint
+    if not patient and failure.kind == "stall" and same_stacks and repeats >= limits.same_step - 1:
+        return f"it has hung {repeats} times in a row {where}, with the same stacks, and no remedy is left", True
+    if not patient and diagnosis.recurs and failure.replay_seconds > limits.replay:
+        replay = format_duration(failure.replay_seconds)
+        return (
+            f"the evidence says that it will recur, and getting there again would take {replay} (restart.replay)",
+            True,
+        )
+    used = sum(failure.time - when < DAY for when in run.restarts)
+    if used >= limits.max:
+        return f"it has been restarted {used} times in 24 hours (restart.max is {limits.max})", False
+    return None

@@ -1,0 +1,65 @@
+"""What a single sample can settle: that a job will never go on, or that it is not its own fault that it stands."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from stallwatch.diagnosis.waits import wait_of
+from stallwatch.judge.activity import name_of
+from stallwatch.probes.snapshot import Process, Snapshot
+
+_FREEZER_CHANNELS = ("__refrigerator", "do_freezer_trap")
+
+
+class Proof(NamedTuple):
+    sentence: str
+    only_if_frozen: bool = False  # it may have an innocent reading, which a busy job would bear out
+
+
+def find_proof(snapshots: Sequence[Snapshot]) -> Proof | None:
+    proofs = (proof for snapshot in snapshots for proof in _proofs(snapshot, snapshots))
+    return min(proofs, key=lambda proof: proof.only_if_frozen, default=None)
+
+
+def _proofs(snapshot: Snapshot, job: Sequence[Snapshot]) -> Iterator[Proof]:
+    for process in snapshot.processes:
+        if process.lock and process.lock.owner == "dead":
+            yield Proof(f"{name_of(process)} waits on {process.lock.path}, whose owner is dead")
+    for rank in snapshot.ranks:
+        if rank.failure and rank.failure.uncaught:
+            yield Proof(f"{name_of(rank)} ended on an uncaught {rank.failure.type}, but has not exited")
+        elif rank.failure and (wait := wait_of(rank)) and wait.kind == "teardown":
+            yield Proof(f"{name_of(rank)} raised {rank.failure.type}, and is stuck in {wait.name}", True)
+        elif rank.script_end == "error":
+            yield Proof(f"{name_of(rank)} called exit with an error, but has not exited", True)
+    if launcher_is_restarting(job) or not any(each.ranks for each in job):
+        return
+    for gone in snapshot.departures:
+        if gone.declared and gone.how in ("killed", "error", "vanished"):
+            how = {"killed": f"was killed by signal {gone.signal}", "error": "failed"}.get(gone.how, "has vanished")
+            yield Proof(f"rank {gone.rank} {how}, and the job lives on without it", gone.how == "vanished")
+
+
+def launcher_is_restarting(snapshots: Sequence[Snapshot]) -> bool:
+    """Ranks have left, and their launcher may yet start new ones."""
+    ranks = [rank for snapshot in snapshots for rank in snapshot.ranks]
+    gone = [each for snapshot in snapshots for each in snapshot.departures]
+    if not ranks:
+        return bool(gone)
+    return any(each.how != "clean" for each in gone) and any(map(_has_restarts_left, ranks))
+
+
+def _has_restarts_left(rank: Process) -> bool:
+    used, allowed = (rank.environment.get(f"TORCHELASTIC_{name}", "") for name in ("RESTART_COUNT", "MAX_RESTARTS"))
+    return used.isdecimal() and allowed.isdecimal() and int(used) < int(allowed)
+
+
+def is_suspended(snapshots: Sequence[Snapshot]) -> bool:
+    """Somebody stopped the whole job, or is debugging it. One stopped rank among waiting peers is a stall."""
+    processes = [each for snapshot in snapshots for each in snapshot.processes]
+    leads = [each for each in processes if each.role == "rank"] or processes[:1]
+    if any(
+        each.state == "t" or ((wait := wait_of(each)) and wait.kind == "debugger" and each.at_terminal)
+        for each in leads
+    ):
+        return True
+    return bool(leads) and all(each.state == "T" or each.wait_channel in _FREEZER_CHANNELS for each in leads)

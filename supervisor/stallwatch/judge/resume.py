@@ -1,0 +1,65 @@
+"""Checks that a restarted job did resume. One that begins again from step 0 will overwrite and prune its checkpoints."""
+
+import re
+from collections.abc import Sequence
+
+from stallwatch.journal.records import Attempt, Incident, Pace
+from stallwatch.progress.reading import Reading
+
+_SAYS_RESUMED = re.compile(r"\b(?:resum(?:ed|ing)|restored|loaded checkpoint|continuing training)\b", re.IGNORECASE)
+_DENIES = re.compile(r"\b(?:not?|cannot|failed|without|scratch|none)\b|n't|(?:step|from|at):? 0\b", re.IGNORECASE)
+_FIRST_STEPS = 3
+
+
+def position_of_checkpoint(step: int | None, written: float, attempts: Sequence[Attempt], resets: bool) -> int | None:
+    """Where on the job's own counter a checkpoint stands, or somewhat before that. Its name may count in other units."""
+    points = [point for attempt in attempts for point in attempt.timeline]
+    if step is not None and not resets and (not points or step <= max(position for _, position in points) + 1):
+        return step
+    return next((position for time, position in reversed(points) if time <= written), None)
+
+
+class ResumeCheck:
+    """Settles within an attempt's first steps. Killing a job that did resume is the worse mistake, so doubt settles it."""
+
+    def __init__(self, expected: int, before: Incident | None, first_logged: int, pace: Pace) -> None:
+        self.settled = False
+        self._expected = expected
+        self._before = before
+        self._beginning = max(_FIRST_STEPS, 2 * first_logged)
+        self._sees_optimizer, self._step_seconds = pace.sees_optimizer, pace.step_seconds
+        self._first: tuple[float, int] | None = None
+
+    def observe(self, reading: Reading, optimizer_steps: int, log: str, now: float) -> str | None:
+        """The evidence, if the job has begun again."""
+        position = reading.position
+        if self.settled or not position:  # a resumed Trainer shows 0/N before it jumps
+            return None
+        self._first = self._first or (now, position)
+        began, first = self._first
+        if first > self._beginning or position >= self._expected - 1 or not self._comparable(reading):
+            self.settled = True
+            return None
+        # A job that skips the batches it has already seen counts through them too: faster, and with no optimizer.
+        if self._sees_optimizer:
+            trains = optimizer_steps > 0
+        else:
+            trains = position > first and (now - began) / (position - first) >= (self._step_seconds or 0.0) / 2
+        if not trains:
+            return None
+        self.settled = True
+        if any(_SAYS_RESUMED.search(line) and not _DENIES.search(line) for line in log.splitlines()):
+            return None
+        return f"the job is training at step {position}, though its checkpoint is of step {self._expected}"
+
+    def _comparable(self, reading: Reading) -> bool:
+        before = self._before
+        if before and before.total != reading.total:  # it counts the steps that are left
+            return False
+        per_epoch = before is not None and before.position != before.step
+        if not reading.resets and not per_epoch:
+            return True
+        if reading.epoch is None or before is None:
+            return False
+        # Within the first epoch, a job may load its state and still count that epoch's batches from 0.
+        return self._expected >= (reading.total or 0) if per_epoch else (before.epoch or 0) > reading.epoch

@@ -1,0 +1,31 @@
+"""What the hook and the Python API say from inside the job."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from stallwatch.probes.snapshot import Failure
+
+
+class Event(Struct, omit_defaults=True):
+    # hello, goodbye, optimizer, heartbeat, pause, unpause, trainer, resumed or saved
+    event: str
+    pid: int = 0
+    rank: int | None = None
+    step: int | None = None
+    how: Literal["clean", "error", "unknown"] = "unknown"
+    failure: Failure | None = None
+    name: str = ""
+    directory: str | None = None
+    checkpoint: str | None = None
+    path: str | None = None
+
+
+def parse_event(pid: int, message: bytes) -> Event | None:
+    try:
+        event = msgspec.json.decode(message, type=Event)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    event.pid = pid
+    return event

@@ -1,0 +1,38 @@
+"""Memory, disks and /dev/shm."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable
+
+from stallwatch.probes import procfs
+from stallwatch.probes.snapshot import SharedFile, Space
+
+_SHM = "/dev/shm"
+_MOST_ENTRIES = 500
+
+
+def memory() -> Space:
+    import psutil
+
+    found = psutil.virtual_memory()
+    return Space("memory", found.total, found.available)
+
+
+def disk(path: str) -> Space:
+    usage = shutil.disk_usage(path)
+    return Space(path, usage.total, usage.free)
+
+
+def shared_memory(pids: Iterable[int], attempt_started: float) -> list[SharedFile]:
+    """The entries that the job maps, then the largest of the rest."""
+    marker = f" {_SHM}/".encode()
+    lines = (line for pid in pids for line in procfs.read(f"{pid}/maps").splitlines() if marker in line)
+    mapped = {os.fsdecode(line.partition(marker)[2]) for line in lines}
+    files = []
+    for entry in os.scandir(_SHM):
+        with contextlib.suppress(OSError):
+            found = entry.stat(follow_symlinks=False)
+            older = found.st_mtime < attempt_started
+            files.append(SharedFile(entry.name, found.st_size, found.st_mtime, entry.name in mapped, older))
+    return sorted(files, key=lambda file: (not file.mapped_by_job, -file.size))[:_MOST_ENTRIES]

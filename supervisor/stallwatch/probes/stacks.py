@@ -1,0 +1,142 @@
+"""Python stacks from outside a process, through py-spy; and the source text of their lines."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+
+import msgspec
+from msgspec import Struct
+
+from stallwatch.probes.snapshot import Frame, Thread
+
+_LARGEST_SOURCE = 2 << 20
+_FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_BATON_FILE = "file_baton.py"
+
+
+class StackUnavailable(Exception):
+    """py-spy could not read the process."""
+
+
+class StackChanged(StackUnavailable):
+    """The process ran on while py-spy read it. The next try may well work."""
+
+
+class _Local(Struct):
+    name: str
+    repr: str | None = None
+
+
+class _SpiedFrame(Struct):
+    name: str
+    filename: str
+    line: int
+    locals: list[_Local] | None = None
+
+
+class _SpiedThread(Struct):
+    thread_id: int
+    frames: list[_SpiedFrame]
+    thread_name: str | None = None
+    os_thread_id: int | None = None
+
+
+def find_py_spy() -> str | None:
+    """Ours is beside our own script, which under pipx is not on PATH."""
+    folders = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"), os.environ.get("PATH", ""))
+    return os.environ.get("STALLWATCH_PY_SPY") or shutil.which("py-spy", path=os.pathsep.join(folders))
+
+
+def _dump(pid: int, timeout: float, *options: str) -> list[_SpiedThread]:
+    py_spy = find_py_spy()
+    if py_spy is None:
+        raise StackUnavailable("py-spy is not installed")
+    command = [py_spy, "dump", "--json", "--pid", str(pid), *options]
+    try:
+        # Its own session: Ctrl-C or Ctrl-Z must not catch it while it holds the job still.
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, start_new_session=True
+        )
+        if done.returncode:
+            complaint = done.stderr.decode(errors="replace").strip()
+            kind = StackChanged if "Failed to copy" in complaint else StackUnavailable
+            raise kind("py-spy: " + complaint.partition("\n")[0])
+        return msgspec.json.decode(done.stdout, type=list[_SpiedThread])
+    except subprocess.TimeoutExpired as error:
+        raise StackUnavailable(f"py-spy did not answer within {timeout:g} s") from error
+    except (OSError, msgspec.DecodeError) as error:
+        raise StackUnavailable(f"py-spy: {error}") from error
+
+
+def _main_of(threads: list[_SpiedThread], pid: int) -> _SpiedThread | None:
+    named = (each for each in threads if each.os_thread_id == pid or each.thread_name == "MainThread")
+    return next(named, threads[-1] if threads else None)  # the interpreter lists its oldest thread last
+
+
+def _is_responder(thread: _SpiedThread) -> bool:
+    return bool(thread.frames) and "stallwatch_hook" in thread.frames[-1].filename
+
+
+def spy(pid: int, timeout: float) -> list[Thread]:
+    """Every thread's stack. The process is not paused, and may be stopped."""
+    threads = [each for each in _dump(pid, timeout, "--nonblocking") if not _is_responder(each)]
+    main = _main_of(threads, pid)
+    return [
+        Thread(
+            tid=pid if each is main else each.os_thread_id,
+            name=each.thread_name or "",
+            main=each is main,
+            frames=[Frame(frame.filename, frame.line, frame.name) for frame in each.frames],
+        )
+        for each in threads
+    ]
+
+
+def spy_native(pid: int, timeout: float) -> list[str]:
+    """The native functions above the main thread's innermost Python frame. This holds the process still meanwhile."""
+    main = _main_of(_dump(pid, timeout, "--native"), pid)
+    names = []
+    for frame in main.frames if main else []:
+        if frame.filename.endswith(".py"):
+            break
+        names.append(frame.name)
+    return names
+
+
+def spy_build_lock(pid: int, stack: list[Frame], timeout: float) -> str | None:
+    """The lock that torch's extension loader waits on, from its caller's locals."""
+    if not any(frame.file.endswith(_BATON_FILE) for frame in stack[:2]):
+        return None
+    for thread in _dump(pid, timeout, "--nonblocking", "--locals"):
+        for local in (local for frame in thread.frames for local in frame.locals or []):
+            if local.name == "build_directory" and local.repr and re.fullmatch(r'"/.*"', local.repr):
+                return os.path.join(local.repr[1:-1], "lock")
+    return None
+
+
+def parse_faulthandler(text: str) -> list[Frame]:
+    return [Frame(file, int(line), function) for file, line, function in _FAULTHANDLER_FRAME.findall(text)]
+
+
+def with_source(frames: list[Frame], cwd: str) -> list[Frame]:
+    """The job's own frames, with whole paths and the text of each line."""
+    resolved = []
+    for frame in frames:
+        if "stallwatch_hook" not in frame.file:
+            file = frame.file if frame.file.startswith("<") else os.path.normpath(os.path.join(cwd, frame.file))
+            resolved.append(Frame(file, frame.line, frame.function, _source_line(file, frame.line)))
+    return resolved
+
+
+@functools.lru_cache(maxsize=2048)
+def _source_line(file: str, line: int) -> str:
+    try:
+        if not os.path.isfile(file) or os.path.getsize(file) > _LARGEST_SOURCE:
+            return ""
+        with open(file, encoding="utf-8-sig", errors="replace") as source:
+            return next((text.strip()[:300] for number, text in enumerate(source, 1) if number == line), "")
+    except (OSError, ValueError):
+        return ""
