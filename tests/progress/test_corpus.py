@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from stallwatch.progress.reader import ProgressReader
+from tests.progress.logs import reader_after
 
 FILES = sorted((Path(__file__).parents[1] / "corpus").glob("progress*.jsonl"))
 SAMPLES = [json.loads(line) for file in FILES for line in file.read_bytes().splitlines()]
@@ -33,3 +34,11 @@ def test_a_sample_reads_right_whole_and_in_pieces(sample):
         reader.flush()
         assert (reader.reading.step, reader.reading.total) == (sample["step"], sample["total"]), cuts
         assert (reader.reading.phase == "startup") == (sample["step"] is None)
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample["name"])
+def test_repeating_the_last_line_is_no_progress(sample):
+    reader = reader_after(sample["text"] + "\n")
+    before = reader.reading.advances
+    reader.feed(f"{sample['text'].rstrip().splitlines()[-1]}\n".encode() * 5)
+    assert reader.reading.advances == before

@@ -48,6 +48,7 @@ SAVED = {
     "UTF-16 BE": codecs.BOM_UTF16_BE + LOG.encode("utf-16-be"),
     "UTF-16 with no BOM": LOG.encode("utf-16-le"),
     "Latin-1": ("café\n" + LOG).encode("latin-1", errors="replace"),
+    "pasted from a page": LOG.replace("step ", "step\xa0").encode(),
     "gzip": gzip.compress(LOG.encode()),
     "a hole of NULs": b"\0" * 2000 + LOG.encode(),
 }

@@ -95,7 +95,17 @@ def test_a_rank_one_step_behind_never_advances_it():
 
 
 @pytest.mark.parametrize(
-    "line", ["step 3", "step 3/20", "Step: 3", "iter 3", "global_step=3", "step 3 t=1.2", "rank 0 step 3 done"]
+    "line",
+    [
+        "step 3",
+        "step 3/20",
+        "Step: 3",
+        "iter 3",
+        "global_step=3",
+        "step 3 t=1.2",
+        "step 3 ms/batch 41",
+        "rank 0 step 3 done",
+    ],
 )
 def test_the_first_line_is_enough(line):
     reading = read(line + "\n")

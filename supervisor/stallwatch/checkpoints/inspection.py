@@ -31,6 +31,7 @@ class Inspection:
         self.doubts: list[str] = []  # each stands in the way of a proof
         self.readable = True
         self.step: int | None = None  # from the content
+        self.epoch: int | None = None  # orders files that hold no step
         self.format: str | None = None  # where the content tells more than the layout
         self.marker: str | None = None  # the file that is written last
         self.counted: set[str] = set()  # files whose number the checkpoint itself states

@@ -39,7 +39,8 @@ def latest(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
 
 
 def age(checkpoint: Checkpoint) -> tuple[int, bool, float, str]:
-    """At one step, a numbered name ranks above last.ckpt, which the next save overwrites."""
-    step = -1 if checkpoint.step is None else checkpoint.step
-    is_stable = not names.LATEST.search(os.path.basename(checkpoint.path))
-    return step, is_stable, checkpoint.modified, checkpoint.path
+    """At one step, a numbered name ranks above last.ckpt, which the next save overwrites. With no step, below."""
+    is_last = bool(names.LATEST.search(os.path.basename(checkpoint.path)))
+    if checkpoint.step is None:
+        return -1, is_last, checkpoint.modified, checkpoint.path
+    return checkpoint.step, not is_last, checkpoint.modified, checkpoint.path

@@ -55,20 +55,26 @@ class Save:
         _ = self.proof
         return not self.inspection.faults and self.inspection.readable
 
-    @cached_property
-    def shape(self) -> dict[str, str]:
-        """Its files, by names from which its own number is taken out."""
-        files = [name for name in self.inspection.files if not names.TEMPORARY.search(name)]
+    def lacks(self, other: "Save") -> set[str]:
+        """The other's files that have no counterpart here. model_5.pt there stands for model_10.pt here."""
+        theirs = {name for name in other.inspection.files if not names.TEMPORARY.search(name)}
+        ours = self.inspection.files.keys()
         if self.candidate.members:
-            return {f"{names.series_of(name)}{names.PART.findall(name)}": name for name in files}
-        own = re.compile(rf"(step|iter|epoch|ckpt|checkpoint)([-_=]?)0*{self.number.value if self.number else ''}\b")
-        # A small number in a name is as likely to be a rank's or an optimizer's.
-        bare = re.compile(rf"(?<!\d)0*{self.number.value}(?!\d)") if self.number and self.number.value > 9 else own
-        return {bare.sub("#", name) if self._names_step(name) else own.sub("#", name): name for name in files}
+            roles = set(map(_role, ours))
+            return {name for name in theirs if _role(name) not in roles}
+        if self.number is None or other.number is None:
+            return theirs - ours
+        renumbered = {_renumber(name, self.number.value) for name in ours}
+        return {name for name in theirs - ours if _renumber(name, other.number.value) not in renumbered}
 
-    @staticmethod
-    def _names_step(name: str) -> bool:
-        return not names.PART.search(name) and not re.search(r"rng_state|random_states|__\d|layer_", name)
+
+def _role(name: str) -> str:
+    return f"{names.series_of(name)}{names.PART.findall(name)}"
+
+
+def _renumber(name: str, own: int) -> str:
+    """Takes a save's own number out of a name, unless it stands there as a rank's."""
+    return re.sub(rf"(?<!\d)(?<!rank)(?<!rank_)0*{own}(?!\d)", "#", name)
 
 
 class Series:
@@ -95,7 +101,7 @@ class Series:
         marker = inspection.files.get(inspection.marker or "")
         return Checkpoint(
             path=save.candidate.path,
-            step=step,
+            step=inspection.epoch if step is None else step,
             format=inspection.format or layout.name,
             whole=whole,
             reason=reason,
@@ -123,7 +129,7 @@ class Series:
         at = self.saves.index(save)
         earlier = self.saves[max(0, at - _NEIGHBOURS) : at][::-1]
         later = self.saves[at + 1 : at + 1 + _NEIGHBOURS]
-        if all(other.shape.keys() <= save.shape.keys() for other in earlier + later):
+        if not any(save.lacks(other) for other in earlier + later):
             return []
         # With a later one among them, a lasting change, such as fewer ranks, does not look like damage.
         siblings = _whole_among(earlier, save, 2)
@@ -131,15 +137,12 @@ class Series:
         if not siblings:
             return []
         nearest = siblings[0]
-        lacking = [
-            name
-            for key, name in sorted(nearest.shape.items())
-            if key not in save.shape
-            and name not in nearest.inspection.counted
-            and all(key in sibling.shape for sibling in siblings)
-            and _is_telling(name, save, len(siblings))
-        ]
-        return [f"it lacks {name}, which {nearest.candidate.name} has" for name in lacking]
+        lacking = save.lacks(nearest) - nearest.inspection.counted
+        for sibling in siblings[1:]:
+            roles = set(map(names.series_of, save.lacks(sibling)))
+            lacking = {name for name in lacking if names.series_of(name) in roles}
+        telling = sorted(name for name in lacking if _is_telling(name, save, len(siblings)))
+        return [f"it lacks {name}, which {nearest.candidate.name} has" for name in telling]
 
 
 def _whole_among(others: list[Save], save: Save, wanted: int) -> list[Save]:

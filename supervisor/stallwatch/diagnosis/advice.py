@@ -114,8 +114,9 @@ CAUSES = {
         "Move it aside and resume from the one before; `stallwatch checkpoints DIR` says which are whole.",
     ),
     "unknown": _cause(
-        "The job failed, and its output does not say why",
-        "Read the full output of each rank. If it fails at the same step again, look at that step's data and code.",
+        "The job failed",
+        "The output does not say why: read each rank's own log.",
+        "If it fails at the same step again, look at that step's data and code.",
     ),
     "user-error": _cause(
         "The training code failed",

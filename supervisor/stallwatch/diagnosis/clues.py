@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from stallwatch.diagnosis.frames import loads_checkpoint, reads_input, saves
+from stallwatch.diagnosis.frames import loads_checkpoint, name_of, reads_input, saves
 from stallwatch.diagnosis.signatures import HARMLESS, SIGNATURES, SUSPECT, VERDICTS, WARNING, Signature, Weight
 from stallwatch.diagnosis.tracebacks import Traceback, TracebackReader, rank_of
 from stallwatch.diagnosis.waits import wait_in
@@ -22,6 +22,13 @@ _NAMED_RANK = re.compile(r"\b(?:global )?rank[ :=]{0,8}(\d{1,7})\b|local_rank: (
 _LOAD_CALL = re.compile(r"\b(?:torch|dcp)\.load\(|load_(?:state|checkpoint|ckpt)\w*\(|\.restore\(")
 _CUT_SHORT = re.compile(r"EOFError|Unpickling|JSONDecode|BadZipFile|Unpack|ExtraData|Errno 22|[Ii]ncomplete input")
 _NOT_A_FAULT = re.compile(r"(?:^|\.)(?:Empty|SystemExit|CancelledError|ConnectionResetError)$")
+_ALARM = re.compile(r"error|fail|warn|exception|fatal|what\(\)")
+_SHARDED_READER = re.compile(r"orbax/checkpoint/|torch/distributed/checkpoint/|/dist_checkpointing/")
+_BUILDER = re.compile(r"torch/utils/cpp_extension\.py$|/op_builder/")
+_NUMBER, _LONG_NUMBER = re.compile(r"\d+"), re.compile(r"\d{4,}|\d+\.\d+")
+_BEFORE_A_CODE = ("err", "xid", "code", "status", "sig", "exit", "memory (", "event", "kill", "fault")
+_RETRY = re.compile(r"\bretrying\b|will retry")
+_TYPOS = ("TypeError", "NameError", "AttributeError", "KeyError", "SyntaxError", "ModuleNotFoundError")
 _IN_WAIT = {"lock": "stale-lock", "rendezvous": "rendezvous"}
 
 
@@ -34,8 +41,13 @@ class Clue:
     frames: list[Frame] = field(default_factory=list)  # innermost first
     chain: int | None = None
     generic: bool = False  # an exception that no signature knows
+    line: int = 0
     steps_before: int = 0
+    tentative: bool = False  # alone, it does not show that the job failed
     outlived: bool = False  # training went on after it
+
+    def soften(self) -> None:
+        self.weight, self.tentative = min(self.weight, Weight.HINT), True
 
 
 def clues_in(text: str) -> list[Clue]:
@@ -44,20 +56,24 @@ def clues_in(text: str) -> list[Clue]:
     known: dict[str, Signature | None] = {}
     steps = nans = 0
     last_step = last_nan = ""
-    for line in _lines(text):
+    for number, line in enumerate(_lines(text)):
         inside, ended = reader.read(line)
         if inside:
             continue
         lowered = line.lower()
-        if lowered not in known:
-            known[lowered] = _signature(lowered, bool(ended and ended.frames))
-        signature = known[lowered]
+        # Most lines differ from an earlier one only in numbers that no signature reads.
+        shape = (_LONG_NUMBER if any(word in lowered for word in _BEFORE_A_CODE) else _NUMBER).sub("1", lowered)
+        if shape not in known:
+            known[shape] = _signature(lowered, bool(ended and ended.frames))
+        signature = known[shape]
         if clue := _from_traceback(ended, signature) if ended else _from_line(line, signature):
             if not clue.frames and clue.cause not in VERDICTS and WARNING.search(lowered):
-                clue.weight = Weight.HINT if clue.weight > Weight.HINT else clue.weight
-            clue.steps_before = steps
+                clue.soften()
+            clue.line, clue.steps_before = number, steps
             clues.append(clue)
             continue
+        if clues and clues[-1].line == number - 1 and _RETRY.search(lowered):
+            clues[-1].soften()
         if loss := _LOSS.search(lowered):
             nans, last_nan = (0, "") if loss[1].isdigit() else (nans + 1, line)
         if not nans and line != last_step and _STEP.search(lowered):
@@ -104,7 +120,10 @@ def _from_line(line: str, signature: Signature | None) -> Clue | None:
     rank = rank_of(line)
     if rank is None and (named := _NAMED_RANK.search(line.lower())):
         rank = int(named[named.lastindex or 0])
-    return Clue(signature.cause, signature.weight, line.strip(), rank)
+    calm = signature.weight == Weight.ECHO and not _ALARM.search(line.lower())
+    return Clue(
+        signature.cause, signature.weight, line.strip(), rank, tentative=calm or signature.weight == Weight.HINT
+    )
 
 
 def _from_traceback(ended: Traceback, signature: Signature | None) -> Clue:
@@ -113,7 +132,9 @@ def _from_traceback(ended: Traceback, signature: Signature | None) -> Clue:
     clue = Clue("user-error", Weight.ROOT, text, ended.rank, frames, ended.chain)
     wait = wait_in(frames)
     gave_up = bool(re.search("Interrupt|Timeout|Signal", ended.type))
-    if signature and signature.weight == Weight.ROOT:
+    if ended.type in _TYPOS:
+        clue.generic = True
+    elif signature and signature.weight == Weight.ROOT:
         clue.cause = signature.cause
         if clue.cause == "disk-full" and any(re.search(r"shared_memory|synchronize\.py", f.file) for f in frames):
             clue.cause = "shm-full"
@@ -127,12 +148,8 @@ def _from_traceback(ended: Traceback, signature: Signature | None) -> Clue:
         clue.cause, clue.weight = signature.cause, signature.weight
         if clue.cause == "dead-rank" and any(re.search(r"/(?:urllib3?|http\w*|requests)/", f.file) for f in frames):
             clue.cause, clue.weight = "network", Weight.SYMPTOM
-    elif _CUT_SHORT.search(text) and while_loading(frames):
-        clue.cause = "torn-checkpoint"
-    elif ended.type == "EOFError" and wait and wait.kind == "stdin":
-        clue.cause = "waiting-for-input"
-    elif "DataLoader timed out" in text:
-        clue.cause = "input-stall"
+    elif cause := _cause_by_place(text, frames):
+        clue.cause = cause
     elif _NOT_A_FAULT.search(ended.type):
         clue.cause, clue.weight = "unknown", Weight.EXIT
     elif ended.type.endswith(("ConnectionError", "gaierror", "URLError")):
@@ -141,6 +158,23 @@ def _from_traceback(ended: Traceback, signature: Signature | None) -> Clue:
         clue.generic = True
         if not frames:
             clue.weight = Weight.HINT if ended.type in ("Error", "Exception") else Weight.SYMPTOM
-    if not ended.fatal and clue.weight > Weight.HINT:
-        clue.weight = Weight.HINT
+    if not ended.fatal or clue.weight == Weight.HINT:
+        clue.soften()
     return clue
+
+
+def _cause_by_place(text: str, frames: Sequence[Frame]) -> str | None:
+    """An exception that says little may say enough by where it was raised."""
+    if not frames:
+        return None
+    if while_loading(frames) and (_CUT_SHORT.search(text) or name_of(frames[0]) == "check_ckpt_list"):
+        return "torn-checkpoint"
+    if re.match(r"assert .*is(?:nan|finite|inf)\b.*(?:loss|grad)|assert .*loss.*is(?:nan|finite)", frames[0].source):
+        return "nan-loss"
+    if any(_SHARDED_READER.search(frame.file) for frame in frames) and re.search("NOT_FOUND|FileNotFound", text):
+        return "torn-checkpoint" if while_loading(frames) else None
+    if any(_BUILDER.search(frame.file) for frame in frames):
+        return "extension-build"
+    if text.startswith("EOFError") and "input(" in frames[0].source:
+        return "waiting-for-input"
+    return "input-stall" if "DataLoader timed out" in text else None

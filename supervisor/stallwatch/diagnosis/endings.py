@@ -7,7 +7,7 @@ from stallwatch.diagnosis.clues import Clue, clue_of, clues_in
 from stallwatch.diagnosis.findings import Case, Diagnosis
 from stallwatch.diagnosis.frames import name_of, saves, user_frame
 from stallwatch.diagnosis.logs import explain_clue, root_of
-from stallwatch.diagnosis.scene import PEER_WAITS, Scene, Side, own_part, told
+from stallwatch.diagnosis.scene import PEER_WAITS, Scene, Side, departures_of, own_part, told
 from stallwatch.diagnosis.signatures import Weight
 from stallwatch.diagnosis.verdict import conclude, culprits_of, while_others_wait
 from stallwatch.diagnosis.waits import is_logger, wait_in, wait_of
@@ -20,9 +20,8 @@ _FAULTS = ("network", "gpu-fault", "cuda-oom", "host-oom", "shm-full", "disk-ful
 
 def failures_of(case: Case) -> list[Clue]:
     """The exceptions that ended a rank, or that it is unwinding from."""
-    found: list[tuple[int | None, Failure]] = []
+    found: list[tuple[int | None, Failure]] = [(g.rank, g.failure) for _, g in departures_of(case) if g.failure]
     for snapshot in case.snapshots:
-        found += [(gone.rank, gone.failure) for gone in snapshot.departures if gone.failure]
         for process in snapshot.ranks:
             failure = process.failure
             if failure and (failure.uncaught or ((w := wait_of(process)) and w.kind in ("teardown", "collective"))):
@@ -123,6 +122,8 @@ def exit_hang(scene: Scene) -> Diagnosis | None:
     if _work_goes_on(scene, cut_short):
         return None
     if not scene.sides:
+        if any(not gone.declared for _, gone in scene.departures) and any(p.role == "helper" for p in scene.processes):
+            return None  # a shell script may have gone on to its next command
         names = sorted({process.name for process in scene.processes if process.name})
         return conclude("exit-hang", f"every rank has finished, but {', '.join(names[:3]) or 'the job'} lives on")
     advice = []

@@ -27,7 +27,7 @@ _SAVING = re.compile(
 )
 _LOADING = re.compile(
     r"(?:^|_)(?:load|read|restore|resume)_?(?:\w*_)?(?:checkpoints?|ckpt|snapshot)(?:_|$)"
-    r"|^_*load_(?:state|state_dict|optimizer_and_scheduler|rng_state|accelerator_state)$|^_*resume(?:_start)?$"
+    r"|^_*load_(?:state|state_dict|optimizer_and_scheduler|rng_state|accelerator_state|from_json)$|^_*resume(?:_start)?$"
 )
 _CHECKPOINT_FILE = re.compile(
     r"torch/(?:serialization\.py|distributed/checkpoint/)|/safetensors/|orbax/checkpoint/|/dist_checkpointing/"
@@ -36,6 +36,7 @@ _CHECKPOINT_FILE = re.compile(
 _INPUT = re.compile(
     r"(?:^|_)(?:load|next|get|fetch|read|make|prepare)_(?:\w+_)?(?:batch|batches|data|samples?|shard|examples?|inputs?)"
     r"(?:_|$)|^__getitems?__$|collate|data_?loader|(?:^|_)prefetch|^batches$|^loader$|dataset"
+    r"|loadmicrobatch"
 )
 _INPUT_FILE = re.compile(r"torch/utils/data/|/(?:webdataset|torchdata|litdata|streaming/base)/|packages/datasets/")
 _EVALUATING = re.compile(r"(?:^|_)(?:eval|evaluate|evaluation|validate|validation)(?:_|$)")
@@ -66,7 +67,10 @@ def place(frame: Frame) -> str:
 
 def reads_input(frames: Sequence[Frame]) -> bool:
     return any(
-        _INPUT_FILE.search(frame.file) or (is_user(frame) and _INPUT.search(frame.function.lower())) for frame in frames
+        _INPUT.search(frame.function.lower())
+        if is_user(frame)
+        else _INPUT_FILE.search(frame.file) or name_of(frame) == "_next_batch"
+        for frame in frames
     )
 
 

@@ -4,7 +4,7 @@ import math
 import re
 
 from stallwatch.diagnosis.frames import name_of, saves
-from stallwatch.diagnosis.scene import Scene, Side, ranks_of
+from stallwatch.diagnosis.scene import Scene, Side
 from stallwatch.diagnosis.wording import rank_list, sentence
 from stallwatch.progress.reading import Reading
 
@@ -84,12 +84,12 @@ def pipeline_waits(scene: Scene) -> list[str]:
         known = len(numbers) == 1 and None not in numbers
         return f"stage {numbers.pop()} ({rank_list(side.ranks)})" if known else f"the stage on {rank_list(side.ranks)}"
 
-    parts = [f"{stage_of(side)} {text}" for side, text in placed[:4]]
     holders = scene.awaited or [side for side, text in placed if "LoadMicroBatch" in text]
-    if holders and (held := [side for side in scene.waiting if not any(side is holder for holder in holders)]):
-        waiter = stage_of(held[0]) if len(held) == 1 else f"the stage on {ranks_of(held)}"
-        parts.append(f"so {waiter} waits for {stage_of(holders[0])}")
-    return [sentence("; ".join(parts))]
+    held = [side for side in scene.waiting if side not in holders]
+    if len(holders) == len(held) == 1:
+        doing = _stage_call(holders[0]) or holders[0].doing
+        return [sentence(f"{stage_of(held[0])} waits for {stage_of(holders[0])}, which {doing}")]
+    return [sentence("; ".join(f"{stage_of(side)} {text}" for side, text in placed[:4]))]
 
 
 def _stage_call(side: Side) -> str | None:

@@ -7,7 +7,7 @@ from stallwatch.diagnosis.advice import CAUSES
 from stallwatch.diagnosis.clues import Clue, clues_in, while_loading
 from stallwatch.diagnosis.findings import Diagnosis
 from stallwatch.diagnosis.frames import place, saves, user_frame
-from stallwatch.diagnosis.signatures import SIGNALLED, Weight
+from stallwatch.diagnosis.signatures import SIGNALLED, VERDICTS, Weight
 from stallwatch.diagnosis.wording import culprit_at, digest, quoted
 
 # A fault of a machine is often reported last, by the kernel or the scheduler, after all that it broke.
@@ -16,6 +16,8 @@ _REPORTED_LATE = {
     "torn-checkpoint": ("disk-full",),
     "extension-build": ("disk-full", "host-oom"),
 }
+_LONGEST_MESSAGE = 60  # lines
+_WRAPPER = re.compile(r"CheckpointException|RayTaskError|RemoteError|ExceptionGroup|BackendCompilerFailed")
 _ENDINGS = ("time-limit", "preempted")
 _LAUNCHER_RANK = re.compile(r"Root Cause \(first observed failure\):.{0,400}?\brank +: (\d{1,7})", re.DOTALL)
 _FAILED_BUILD = re.compile(
@@ -42,7 +44,7 @@ def root_of(clues: Sequence[Clue], failed: bool = False) -> Clue | None:
             if _explains(later, root):
                 root = later
         return root
-    if not failed and all(clue.weight == Weight.HINT for clue in live):
+    if not failed and all(clue.tentative for clue in live):
         return None
     # Steps may follow a rank's death, if the ranks need not wait for one another.
     dead = [clue for clue in clues if clue.weight == Weight.ROOT and clue.frames and clue.rank is not None]
@@ -83,6 +85,11 @@ def _explains(later: Clue, root: Clue) -> bool:
     if root.generic and root.chain == later.chain:
         wrapper = "in DataLoader worker" in root.text or not user_frame(root.frames)
         return wrapper or (not later.generic and later.cause != "collective-timeout")
+    if root.generic and later.rank == root.rank and 0 < later.line - root.line <= _LONGEST_MESSAGE:
+        # A long message goes on below its first line, and may quote the exception that it wraps.
+        quotes = not later.frames or bool(_WRAPPER.search(root.text))
+        if quotes and later.weight == Weight.ROOT and not later.generic and later.cause not in VERDICTS:
+            return True
     if later.cause == root.cause:
         # A library's own message comes first; the traceback says where.
         return not root.frames and bool(later.frames) and root.rank in (None, later.rank)

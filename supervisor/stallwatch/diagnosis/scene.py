@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import permutations, takewhile
 
 from stallwatch.diagnosis.findings import Case, Culprit, StackGroup
 from stallwatch.diagnosis.frames import is_user, name_of, place, reads_input, saves, user_frame
 from stallwatch.diagnosis.waits import Wait, is_logger, settled, wait_in, wait_of
 from stallwatch.diagnosis.wording import culprit_at, digest, rank_list
-from stallwatch.probes.snapshot import Collective, Frame, Process
+from stallwatch.probes.snapshot import Collective, Departure, Frame, Process
 
 MOST_CULPRITS = 16
 PEER_WAITS = ("collective", "rendezvous", "cuda-sync", "maybe-sync")
@@ -21,7 +21,7 @@ _DOING = {
     "loader": "for a batch",
     "stdin": "for input",
     "debugger": "in a debugger",
-    "threads": "for another thread",
+    "threads": "on a queue, a lock or a thread",
     "child": "for a child process",
 }
 
@@ -33,7 +33,7 @@ class Member:
     process: Process
 
 
-@dataclass
+@dataclass(eq=False)
 class Side:
     """Processes that stand at the same place."""
 
@@ -45,6 +45,7 @@ class Side:
     ended: bool  # the script has run to its end
     workers: bool
     members: list[Member] = field(default_factory=list)
+    caller: Frame | None = None  # where it differs from the other sides that stand at the same line
 
     @property
     def ranks(self) -> list[int]:
@@ -99,7 +100,7 @@ class Side:
         frame = user_frame(self.frames)
         where = f"at {place(frame)}" if frame else ""
         if frame and frame.function != "<module>":
-            where += f" ({name_of(frame)})"
+            where += f" ({name_of(frame)}, from {place(self.caller)})" if self.caller else f" ({name_of(frame)})"
         return " ".join(filter(None, (who, verb, rest, where)))
 
     def culprits(self, most: int = MOST_CULPRITS) -> list[Culprit]:
@@ -111,7 +112,7 @@ class Scene:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.processes = [process for snapshot in case.snapshots for process in snapshot.processes]
-        self.departures = [(s.host, departure) for s in case.snapshots for departure in s.departures]
+        self.departures = departures_of(case)
         self.gpus = [(s.host, gpu) for s in case.snapshots for gpu in s.gpus]
         self.ranks, workers = _members(case)
         self.sides = _sides(self.ranks, case, workers=False)
@@ -142,6 +143,11 @@ class Scene:
     def fingerprint(self) -> str | None:
         marks = sorted({_mark(side) for side in self.sides if side.frames})
         return digest(marks) if marks else None
+
+
+def departures_of(case: Case) -> list[tuple[str, Departure]]:
+    """With their hosts. An earlier step of a shell script is no lost rank of the step that runs now."""
+    return [(s.host, gone) for s in case.snapshots for gone in s.departures if gone.declared or not s.ranks]
 
 
 def told(sides: Iterable[Side], most: int = 3) -> str:
@@ -203,7 +209,17 @@ def _sides(members: Sequence[Member], case: Case, workers: bool) -> list[Side]:
         frames = [frame for frame in side.frames if is_user(frame)] if side.busy else settled(side.frames)
         lines = tuple((f.file, f.function, f.line if depth or is_user(f) else 0) for depth, f in enumerate(frames))
         sides.setdefault((lines, side.doing), side).members.extend(same)
-    return sorted(sides.values(), key=lambda side: (len(side.members), side.ranks))
+    ordered = sorted(sides.values(), key=lambda side: (len(side.members), side.ranks))
+    _tell_apart(ordered[:MOST_CULPRITS])
+    return ordered
+
+
+def _tell_apart(sides: Sequence[Side]) -> None:
+    own = {side: list(filter(is_user, side.frames)) for side in sides}
+    for side, other in permutations(sides, 2):
+        if own[side][:1] == own[other][:1]:
+            differing = (mine for mine, theirs in zip(own[side], own[other], strict=False) if mine != theirs)
+            side.caller = side.caller or next(differing, None)
 
 
 def _side_of(process: Process, busy: bool, workers: bool) -> Side:

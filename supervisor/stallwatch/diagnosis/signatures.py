@@ -24,9 +24,9 @@ def _row(cause: str, weight: Weight, *patterns: str) -> Signature:
     return Signature(cause, weight, re.compile("|".join(patterns).replace("~", ".{0,160}?")))
 
 
-_NO_SPACE = "(?:no space left|insufficient|not enough|out of space|too small|exhausted)"
+_NO_SPACE = "(?:no space left|insufficient|not enough|out of space|too small|exhausted|is full)"
 _SHM = r"(?:/dev/shm|(?<!gpu )shared[ _]memory|\bshm\b|shm\.(?:h|cc)|shm_open|semlock)"
-_TIMEOUT = r"(?:timed? ?out(?![=_(]\w)|deadline.exceeded)"
+_TIMEOUT = r"(?:time[ds]? ?out(?![=_(]\w|'| (?:is|set|to|=) )|deadline.exceeded)"
 _NOT_FINITE = r"\b(?:nans?|inf|infinite|infinity|non-?finite|not finite)\b"
 _CHECKPOINT = r"(?:checkpoint|ckpt|safetensors|\.distcp|\.pth?\b)"
 
@@ -37,21 +37,22 @@ SIGNATURES = (
          r"(?:wall[ -]?(?:clock|time)|run ?time limit|time limit|h_rt|max\w*runtime)~(?:exceeded|reached|expired)",
          r"(?:exceeded|reached|exhausted)~(?:wall[ -]?(?:clock|time)|time limit|max\w* ?(?:run ?time|duration))",
          r"active (?:on the node )?longer than (?:the )?specified deadline|reason: +deadlineexceeded",
-         r"\bstate[=:] ?timeout\b|job\.exception~type=timeout"),
+         r"not requeued because: timed-out|\bstate[=:] ?timeout\b|job\.exception~type=timeout"),
     _row("disk-full", Weight.ROOT, r"ephemeral[- ](?:local )?storage~(?:exceed|low|using)|resource: ephemeral",
          r"diskpressure|usage of emptydir volume~exceeds"),
     _row("host-oom", Weight.ROOT,
          r"oom[-_ ]?kill(?!_disable)|out of memory: kill|cgroup out.of.memory|task \d+: out of memory",
          r"term_memlimit|exceeded (?:job|step) memory limit|job killed: p?v?mem|\bstate[=:] ?out_of_memory",
          r"low on (?:resource: )?memory|over (?:cgroup )?memory limit|due to memory pressure",
-         r"defaultcpuallocator: (?:can't|not enough)|(?<!outof)memoryerror\b|std::bad_alloc(?!~(?:cuda|rmm))",
+         r"defaultcpuallocator: (?:can't|not enough)|std::bad_alloc(?!~(?:cuda|rmm))",
          r"\[errno 12\]|cannot allocate memory \(12\)|os error 12\)"),
     _row("preempted", Weight.ROOT,
          r"due to (?:preemption|job requeue|node failure)|term_(?:preempt|requeue)",
          r"(?<!not )\bpreempted\b(?! by preemptionmode)|preemptionbyscheduler|terminationbykubelet|evictionbyeviction",
          r"preemption (?:notice|signal|event)~(?:received|detected)|(?:received|detected|got)~preemption",
          r"spot~(?:interrupt|terminat|reclaim|evict)|imminent node shutdown|taintmanagereviction",
-         r"reason: +evicted|(?:pod|job) (?:\S+ )?(?:was |has been )?evicted|evicting pod|maintenance event"),
+         r"maintenance event"),
+    _row("preempted", Weight.SYMPTOM, r"reason: +evicted|(?:pod|job) (?:\S+ )?(?:was |has been )?evicted|evicting pod"),
     _row("shm-full", Weight.ROOT,
          rf"{_SHM}~{_NO_SPACE}|{_NO_SPACE}~{_SHM}|out of shared memory|bus error encountered in worker",
          r"unable to (?:write to|resize|mmap)~</torch_|worker~killed by signal: bus error",
@@ -62,12 +63,15 @@ SIGNATURES = (
          rf"{_SHM}~(?:file exists|already exists)|shared memory prefix~(?:not registered|mismatch)"),
     _row("cuda-oom", Weight.ROOT,
          r"\b(?:cuda|hip|gpu|xpu|npu|mps|device|hbm|rmm)\w*~out.of.memory|out.of.memory~\b(?:cuda|gpu|device|hbm|vram)",
-         r"(?:torch|cuda|cupy)[\w.]*\.outofmemoryerror|(?:cuda|hip)_?error_?(?:memoryallocation|out_?of_?memory)",
+         r"resourceexhaustederror: graph|(?:torch|cuda|cupy)[\w.]*\.outofmemoryerror",
+         r"(?:cuda|hip)_?error_?(?:memoryallocation|out_?of_?memory)",
          r"(?:blas|dnn|fft|sparse|solver)_(?:status_)?alloc_failed|oom when allocating|failed to cuda (?:c|m)alloc",
          r"resource.?exhausted~(?:memory|allocat|oom)|ran out of memory|hsa_status_error_out_of_resources",
+         r"bfc_a\w+~failed to allocate|(?:device|devmem|gpu|hbm|npu)[_ ](?:memory )?alloc\w*[_ ]fail",
          r"no executable batch size|no available memory for the cache|free memory on device~less than"),
+    _row("host-oom", Weight.SYMPTOM, r"memoryerror\b|instance type with more memory"),
     _row("gpu-fault", Weight.ROOT,
-         r"uncorrect\w+~(?:ecc|nvlink|hardware|memory) ?error|ecc.?uncorrectable|double.bit (?:ecc|error)",
+         r"uncorrect\w+~(?:ecc|nvlink|hardware|memory) ?error|ecc.?(?:un|not)correctable|double.bit (?:ecc|error)",
          r"contained ecc",
          r"\bxid\b(?: \([^)]*\))?[:= ]+(?!(?:13|31|43|45)\b)[1-9]\d*|\bsxid\b|fallen off the bus|gpu.is.lost",
          r"unable to determine the device handle|gpu (?:hang|reset|requires reset)|hw exception|row remap\w* fail",
@@ -81,6 +85,7 @@ SIGNATURES = (
     _row("disk-full", Weight.ROOT,
          r"no space left on device|disk quota exceeded|\b(?:enospc|edquot)\b|\[errno (?:28|122)\]|disk (?:is )?full",
          r"pytorchstreamwriter failed writing|unexpected pos \d+ vs|not enough (?:free )?(?:disk )?space|storagefull",
+         r"basic_ios::clear: iostream error|oserror: \d+ requested and \d+ written",
          r"(?:storage|project|inode|block|filesystem) quota~exceeded|read-only file system~(?:checkpoint|ckpt)"),
     _row("port-in-use", Weight.ROOT,
          r"address already in use|eaddrinuse|port~(?:already (?:in use|allocated|taken)|is in use)",
@@ -88,14 +93,18 @@ SIGNATURES = (
     _row("stale-lock", Weight.ROOT,
          r"file lock~could not be acquired|filelock[\w.]*timeout|stale (?:file )?lock",
          rf"{_TIMEOUT}~(?:acquir|waiting for)~\block|(?:could not|unable to|failed to) (?:acquire|obtain)~\block"),
-    _row("stale-lock", Weight.SYMPTOM, r"(?:waited|waiting) (?:for|on|to acquire)~(?:lock ?file|file lock|[./]lock\b)"),
+    _row("stale-lock", Weight.SYMPTOM, r'file_baton\.py", line \d+ in wait',
+         r"(?:waited|waiting) (?:for|on|to acquire)~(?:lock ?file|file lock|[./]lock\b)"),
     _row("extension-build", Weight.ROOT,
          r"error (?:building|compiling objects for) extension|ninja: (?:build stopped|error)|ninja is required",
          r"\['ninja'|nvcc fatal|unable to jit load|cudamismatchexception|cuda_home~(?:not set|does not exist)",
-         r"torch_extensions~\.so\b~(?:cannot open|undefined symbol|too short|invalid elf|not found)",
+         r"(?:torch_extensions|/build)/~\.so\b~(?:cannot open|undefined symbol|too short|invalid elf|not found)",
+         r"not found \(required by \S{0,300}torch_extensions",
          r"\.so: undefined symbol|cppcompileerror|invalidcxxcompiler|failed to find c compiler|ptxas (?:fatal|error)",
          r"command '\[?'?[\w/.+-]*(?:gcc|g\+\+|c\+\+|nvcc|hipcc|/cc)'~(?:non-zero|failed)",
-         r"fatal error: \S+\.(?:h|hpp|cuh): no such file|ld: cannot find -l|unsupported gnu version"),
+         r"unsupported gnu version"),
+    # DeepSpeed probes for optional libraries by letting a compiler fail.
+    _row("extension-build", Weight.HINT, r"fatal error: \S+\.(?:h|hpp|cuh): no such file|ld: cannot find -l"),
     _row("torn-checkpoint", Weight.ROOT,
          r"pytorchstreamreader failed|failed finding central directory|pickle data was truncated",
          r"error while deserializing header|metadataincompletebuffer|headertoo(?:small|large)|invalidheader",
@@ -106,11 +115,14 @@ SIGNATURES = (
          rf"{_CHECKPOINT}~\b(?:corrupt|truncated|incomplete|unfinished|partially written)",
          rf"\b(?:corrupt\w*|truncated|incomplete|unfinished|partial) (?:\w+ )?{_CHECKPOINT}",
          rf"(?:fileexistserror|destination|directory)~{_CHECKPOINT}~already exists|checkpoint directory~already exists",
-         r"file exists: '[^']*(?:checkpoint|ckpt|step|iter)[-_]?\d+|datalosserror|data_loss:|stepalreadyexists"),
+         r"file exists: '[^']*(?:checkpoint|ckpt|step|iter)[-_]?\d+|stepalreadyexists",
+         rf"(?:datalosserror|data_loss:)~(?:{_CHECKPOINT}|sstable|checksum)",
+         r"(?:no file named|does not appear to have a file)~checkpoint-\d|checkpoint-\d+ does not appear to have"),
     _row("nan-loss", Weight.ROOT,
          r"loss scale~(?:at|below|reached)~minimum|minimum loss scale|returned nan values|tensor had (?:nan|inf)",
-         r"floatingpointerror|nanlossduringtraining|model diverged|invalid loss, terminating",
-         rf"(?:loss|grad\w*|norm)\b~\b(?:is|was|became|becomes|are|contains?|went) {_NOT_FINITE}",
+         r"tensor contains either `inf`|floatingpointerror|nanlossduringtraining|model diverged",
+         r"invalid loss, terminating",
+         rf"(?:loss|grad\w*|norm)\b~\b(?:is|was|became|becomes?|are|contains?|went) {_NOT_FINITE}",
          rf"(?:found|detected|encountered|got) (?:an? )?{_NOT_FINITE}~(?:loss|grad)",
          rf"{_NOT_FINITE} (?:\w+ )?(?:loss|grad\w*)\w* (?:detected|encountered|found|at|in|on)\b",
          rf"{_NOT_FINITE}~(?:detected|found|encountered) in~(?:loss|grad)|error: ~{_NOT_FINITE}~\b(?:loss|grad)"),
@@ -123,18 +135,20 @@ SIGNATURES = (
     _row("network", Weight.ROOT,
          r"net/(?:ib|ofi|ucx|efa|fastrak)~(?:completion|async (?:fatal )?event|error|fail|unable)(?!~port active)",
          r"ibv_\w+~fail|ibv_wc_\w+_err|retry (?:count(?:er)? )?exceeded",
-         r"\b(?:efa|libfabric|cxi)\b~(?:error|unresponsive)",
+         r"\b(?:efa|libfabric|cxi)\b~(?:error|unre)",
          r"ucx +error|link (?:is )?down|error cqe|completion with error|ofi~(?:failed|input/output error)"),
     _row("rendezvous", Weight.SYMPTOM,
          r"rendezvous\w*(?:timeout|connection|state)error|waiting for clients|clients joined",
-         rf"{_TIMEOUT}~(?:initializing process group|rendezvous|to join|trying to connect)|rendezvous~{_TIMEOUT}",
+         rf"(?<!termination ){_TIMEOUT}~(?:initializing process group|rendezvous\b|to join|(?:hosts|nodes) to)",
+         rf"rendezvous(?!\.cc|key)~{_TIMEOUT}|{_TIMEOUT}~trying to connect",
          rf"client socket~(?:{_TIMEOUT}|failed to connect to any)|connect\(\) timed out|connectfullmesh failed",
          rf"(?:coordinat\w+|registertask|placement group|worker group)~(?:{_TIMEOUT}|failed to connect)",
          rf"{_TIMEOUT}~(?:coordinat|registertask|init_barrier|ptxla_init|to register|workers to start|::connect)",
-         r"retrieving nccluniqueid~timeout|(?:pmix?|mpi)_init~(?:fail|error)|error~in mpi_init",
+         r"coordinationservice/registertask|retrieving nccluniqueid~timeout|(?:pmix?|mpi)_init~(?:fail|error)",
+         r"error~in mpi_init",
          r"not all \w+ (?:joined|connected)"),
     _row("collective-timeout", Weight.SYMPTOM,
-         r"collective operation timeout|watchdog~(?:got stuck|timeout)|monitoredbarrier",
+         r"collective (?:operation )?timeout|watchdog~(?:got stuck|timeout)|monitoredbarrier",
          r"nccl~operations have failed or timed",
          rf"{_TIMEOUT}~(?:for (?:recv|send) operation|barrier|collective|all_?reduce|all_?gather|nccl)",
          rf"(?:barrier|collective|all.?reduce|all.?gather|reduce.?scatter|[nrh]ccl)\b~(?:{_TIMEOUT})",
@@ -145,14 +159,18 @@ SIGNATURES = (
          r"http (?:error|status) (?:5\d\d|429)|server error '5\d\d|max retries exceeded|couldn't connect to",
          r"(?:read|connect|connection) ?timed? ?out(?:error)?\b(?!=)|endpointconnectionerror|\(slowdown\)",
          r"incompleteread",
+         r"server ?disconnected|service ?unavailable|internalservererror|toomanyrequests|bad ?gateway",
+         r"statuscode\.unavailable|inactiverpcerror|lost communication with|ssl~(?:eof|record layer)",
+         r"throttlingexception",
          r"stale file handle|transport endpoint|chunkedencodingerror|remoteprotocolerror|httpx\w*\.connecterror"),
     _row("host-oom", Weight.SYMPTOM,
-         r"(?:exit ?code|return ?code|exit status|exited with(?: code)?)\W{0,4}(?:(?<=-)9|137)\b",
+         r"(?:exit ?code|return ?code|exit status|(?:exited|terminated) with(?: code)?)\W{0,4}(?:(?<=-)9|137)\b",
          r"(?:by|on|with|signal:?) (?:signal:? )?(?:killed|sigkill|9\b)|signal 9\b|signals\.sigkill",
          r"(?:^|\d +|task \d+: )killed(?:$|  | python)"),
     _row("network", Weight.ECHO, r"nccl(?:remote|system)error|net/socket|socketstartconnect|connection refused"),
     _row("dead-rank", Weight.SYMPTOM,
-         r"segmentation fault|sigsegv|sigbus|bus error|illegal instruction|exitcode\W{0,4}-(?:4|7|11)\b"),
+         r"segmentation fault|(?:signal|by|with)\W~sig(?:segv|bus)|bus error|illegal instruction",
+         r"exitcode\W{0,4}-(?:4|7|11)\b"),
     _row("dead-rank", Weight.ECHO,
          r"connection (?:closed|reset) by (?:remote )?peer|broken ?pipe|connection was likely closed|failed to recv",
          r"communicator was aborted|worker~(?:exited unexpectedly|is killed by signal)|actor~died",
@@ -160,7 +178,8 @@ SIGNATURES = (
          r"(?:dist(?:backend|network|store)|nccl\w+|rendezvousclosed|horovodinternal)error|nccl error",
          r"heartbeat timeout"),
     _row("unknown", Weight.EXIT,
-         r"childfailederror|failed \(exitcode|exits with return code|exited with (?:exit )?(?:code|status) -?[1-9]",
+         r"childfailederror|failed \(exitcode|exits with return code",
+         r"(?:exited|terminated) with (?:exit )?(?:code|status) -?[1-9]",
          r"process(?:raised|exited)exception|signalexception|death signal|returned non-zero exit status|mpi_abort",
          r"\*\*\* (?:job|step)~cancelled|core dumped|terminate called|fatal python error|non-zero (?:exit code|status)",
          r"keyboardinterrupt|trainingfailederror|died with <signal"),
@@ -169,15 +188,17 @@ SIGNATURES = (
 
 # Every pattern above holds one of these, and most lines of a log hold none.
 SUSPECT = re.compile(
-    r"err|fail|fatal|fault|except|kill|time.?out|timed|exceed|limit|memory|oom|space|full|lock|nan|inf(?!o)|finite"
+    r"err|fail|fatal|fault|except|kill|time[ds]?.?out|timed|exceed|limit|memory|oom|space|full|lock|nan|inf(?!o)|finite"
     r"|sig|exit|abort|cancel|preempt|evict|spot|xid|lost|connect|refus|reach|unable|not |n't|no |miss|corrupt|trunc"
     r"|compl|finish|partial|exist|in use|stale|reused|hang|reset|down|died|terminat|interrupt|ninja|undefined|ecc|pipe"
     r"|illegal|stall|stuck|wall|deadline|term_|pressure|expired|diverged|minimum|unexpected|wait|ib |ofi|unhealthy"
     r"|bus|resource|unavail|maintenance|requeue|duplicate|unsupported|dumped|\b(?:5\d\d|429) [a-z]|closed|assert|shm"
+    r"|registertask|requested and"
 )
 HARMLESS = re.compile(
-    r"[nr]ccl info|^\W*(?:wandb|mlflow|comet|neptune|sentry)\b|\bdebug\b[\]: ]|this is not a failure|port active"
-    r"|client reregistration|errno: 97|\bto (?:avoid|prevent)\b(?! data| frag)|\bin case of\b"
+    r"[nr]ccl info|^\W*(?:wandb|mlflow|comet|neptune|sentry)\b|(?:^|[\[|:-] ?|\d )debug\b[\]: ]"
+    r"|this is not a failure|port active"
+    r"|client reregistration|errno: 97|\bto (?:avoid|prevent) (?!data|frag|zomb)|\bin case of\b"
     r"|\bif you (?:see|run|get|hit|enc)"
     r"|\b(?:may|might|can|could) (?:cause|lead|result)|namespace\(|^\s*\+* ?(?:export|echo|#sbatch) |\.{8,} "
     r"|^\s*[\"']?\w+[\"']?\s?=\s?\S*$"
@@ -185,9 +206,10 @@ HARMLESS = re.compile(
 )
 # The job says that it goes on.
 WARNING = re.compile(
-    r"(?<!ccl )\bwarn(?:ing)?\b|[a-z]warning: |(?:^|[\[\s:])w(?:\d{3,4} | \w+[/.])"
+    r"(?<!ccl )(?<!<)\bwarn(?:ing)?\b|[a-z]warning: |(?:^|[\[\s:])w(?:\d{3,4} | \w+[/.])"
     r"|\bretry(?:ing)? (?:in|after|with|\[|\d)"
-    r"|retrying|will retry|\bskipp(?:ing|ed)\b|falling back|trying (?:again|port|another)|ignoring"
+    r"|(?:^|[\[\s:])info[\]: ]|retrying|will retry|\bskipp(?:ing|ed)\b|falling back|trying (?:again|port|another)"
+    r"|ignoring"
 )
 # From outside the job, and final however politely it is put.
 VERDICTS = ("time-limit", "preempted", "host-oom")

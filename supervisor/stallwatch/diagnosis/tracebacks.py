@@ -13,6 +13,7 @@ _BOXED_FRAME = re.compile(r"│ (\S+\.py):(\d{1,9}) in (\S+)")
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.<>]*)(?:\(\w+\))?(?::\s|:?$)")
 _NAMED_EXCEPTION = re.compile(r"(?:^|[:\])] ?)((?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception|Interrupt))(?::\s|$)")
 _CHAINED = re.compile(r"During handling of the above|was the direct cause of|Original Traceback")
+_LOGGED_WARNING = re.compile(r"\bW\d{4} |WARN")
 _OUTLIVED = re.compile(r"Exception ignored|Exception in thread|--- Logging error|Error in atexit")
 
 
@@ -50,6 +51,7 @@ class TracebackReader:
             self._next[rank] = self._new(int(spawned[1]))
         if "Traceback (most recent call last)" in line:
             self._open[rank] = self._begin(rank)
+            self._open[rank].fatal &= not _LOGGED_WARNING.search(line)
             return True, None
         if match := _FRAME.search(line) or _BOXED_FRAME.search(line):
             if rank not in self._open:
@@ -64,7 +66,7 @@ class TracebackReader:
                 current.frames[-1].source = current.frames[-1].source or body.strip(" │")
                 return True, None
             if match := _EXCEPTION.match(body):
-                name = match[1].rpartition(".")[2]
+                name = match[1].rpartition(".")[2].lstrip("_")
                 if name[:1].isupper() and not name.isupper():
                     return False, self._end(rank, match[1], body[match.end() :])
         if match := _NAMED_EXCEPTION.search(line):

@@ -34,5 +34,5 @@ def each_side(sides: Sequence[Side]) -> list[Culprit]:
 
 
 def while_others_wait(scene: Scene, blamed: Sequence[Side] = ()) -> str:
-    others = [side for side in scene.waiting if not any(side is one for one in blamed)]
+    others = [side for side in scene.waiting if side not in blamed]
     return f", while {told(others, most=2)}" if others else ""

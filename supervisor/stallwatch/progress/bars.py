@@ -111,4 +111,4 @@ def _role(words: list[str], topics: list[str], unit: str, trains: bool, in_bytes
     if trains or counts_steps or "training" in topics:
         return "training"
     plain = all(word in _NEUTRAL or claim_of(word) for word in words)
-    return "unlabelled" if plain and claim_of(unit) else "work"
+    return "unlabelled" if plain and claim_of(unit) and unit != "ba" else "work"

@@ -1,51 +1,29 @@
 """Counters in a line of text: `step 5`, `iter=5`, `[5/100]`, `"global_step": 5`, `5 of 9 files`."""
 
 import re
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stallwatch.progress.numbers import AMOUNT, INTEGER, amount, total_of
+from stallwatch.progress.numbers import INTEGER, Number, amount, whole_numbers
 from stallwatch.progress.sighting import Claim, Role, Sighting
-from stallwatch.progress.words import METRIC, Name, claim_of, name_before, topics_of, without_digits, words_of
+from stallwatch.progress.words import METRIC, Name, topics_of, without_digits, words_of
 
 _MOST_WEIGHED = 4  # of the numbers on one line; weighing each against the whole line would take quadratic time
-_NUMBER = re.compile(
-    rf"(?<!\w)(?<!\d\.)(?P<value>{AMOUNT})(?P<rest>\d*(?:[eE][-+]?\d+)?)"
-    rf"(?:(?:\]|it)?(?: {{0,12}}/ {{0,12}}| of | out of )\[?(?P<total>{AMOUNT}|\?|None|inf))?"
-)
-_UNIT = re.compile(r"(?: (?![A-Za-z]{1,12} ?[=:]))?([A-Za-z]{1,12}\b|%)(?!/s)")
-_NOT_A_COUNT = frozenset(["%", "s", "ms", "us", "sec", "secs", "seconds", "m", "min", "minutes", "h", "hours", "x"])
 _THINGS = re.compile(r"(?:example|sample|token|file|shard|row|record|doc|document|image|line|item|chunk|byte|frame)s")
 _MEASUREMENT = re.compile(r"(?i)[a-z)\]\"'][\s:=\[\"']{1,9}-?\d+\.\d")
 _TOTAL = re.compile(rf"(?i)(?:total|max)[_ ]?(?:step|iter)[a-z]{{0,6}}[\"']?[:=] ?({INTEGER})")
 _INDEX = re.compile(rf"\[(?:(?P<epoch>\d{{1,6}}), +| *)(?P<value>{INTEGER})\]|^\s*(?P<bare>{INTEGER})[:,]?\s")
-_SPAN = re.compile(r"(?i)\b(?:every|for|past|first|last|in|over|to) $")  # `every 500 steps`
 _GAUGE = re.compile(r"(?i)(?:queue|util|usage|wait\b|pending|idle|retries|timeouts)[ _a-z]{0,8}[:= ]{1,3}\d")
+_STEP_RATE = re.compile(r"steps?/s|s/step")
 _SWITCH = re.compile(r"[=:] ?(?:True|False|None|true|false|null)\b")
 _INSTRUCTION = re.compile(r"\]? ?[:.-] ?(?:[A-Za-z]+ [A-Za-z][^=:]*$|[A-Z]{3,} )")
 _NOT_PROGRESS = re.compile(r"time|timestamp|ts|t|elapsed|eta|pid|seed|size|fold|line|lineno|info|debug|ms|len|length")
 _MEMORY = re.compile(r"(?i)mem|ram\b|rss|disk|gpu|cpu|rank|worker|node|port|stage|channel|layer|shm")
 
 
-class _Number(NamedTuple):
-    found: re.Match[str]
-    gap: str  # the text since the number before
-    name: Name | None
-    unit: str
-
-    @property
-    def value(self) -> int:
-        return amount(self.found["value"])
-
-    @property
-    def total(self) -> int | None:
-        return total_of(self.found["total"])
-
-
 def read_counts(text: str, has_loss: bool) -> list[Sighting]:
     """The line's epoch, and the one counter with the best claim to be its subject."""
-    numbers = _whole_numbers(text)
+    numbers = whole_numbers(text)
     if not numbers:
         return []
     measured = has_loss or bool(METRIC.search(text))
@@ -84,27 +62,7 @@ def read_counts(text: str, has_loss: bool) -> list[Sighting]:
     return sightings
 
 
-def _whole_numbers(text: str) -> list[_Number]:
-    numbers = []
-    end = 0
-    for found in _NUMBER.finditer(text):
-        gap, end = text[max(end, found.start() - 48) : found.start()], found.end()
-        value = found["value"]
-        if found["rest"] or ("." in value and value[-1].isdigit() and not found["total"]):
-            continue
-        unit = after[1] if (after := _UNIT.match(text, end)) else ""
-        if unit in _NOT_A_COUNT or (gap.endswith("-") and not claim_of(unit)):
-            continue
-        is_size = value[-1] == "B" or ("." in value and value[-1].isdigit())
-        name = None if is_size else name_before(gap)
-        if not name and (claim := claim_of(unit)) and (text[end] != " " or unit.endswith("s")):
-            every = bool(_SPAN.search(gap))
-            name = Name(unit.lower(), claim, plain=False, mentioned=True, setting=every)
-        numbers.append(_Number(found, gap, name, unit))
-    return numbers
-
-
-def _is_dump(text: str, numbers: list[_Number]) -> bool:
+def _is_dump(text: str, numbers: list[Number]) -> bool:
     if any(number.found["total"] for number in numbers):
         return False
     settings = sum(bool(number.name and number.name.setting) for number in numbers)
@@ -112,11 +70,11 @@ def _is_dump(text: str, numbers: list[_Number]) -> bool:
     return "settings" in topics_of(text) or settings + len(_SWITCH.findall(text)) >= 2 or plurals >= 3
 
 
-def _adjacent(number: _Number) -> bool:
+def _adjacent(number: Number) -> bool:
     return not number.gap.strip(" [](),|")
 
 
-def _role(text: str, number: _Number, has_loss: bool, measured: bool) -> Role | None:
+def _role(text: str, number: Number, has_loss: bool, measured: bool) -> Role | None:
     """From the nearest telling word before the number; None for chatter."""
     before = topics_of(text[: number.found.start()])
     after = "" if measured else text[number.found.end() :]
@@ -138,7 +96,7 @@ def _role(text: str, number: _Number, has_loss: bool, measured: bool) -> Role | 
 
 
 def _named(
-    text: str, number: _Number, name: Name, numbers: list[_Number], has_loss: bool, measured: bool
+    text: str, number: Number, name: Name, numbers: list[Number], has_loss: bool, measured: bool
 ) -> Sighting | None:
     role = _role(text, number, has_loss, measured)
     if role is None:
@@ -159,14 +117,15 @@ def _named(
         return Sighting(name.text, value, total, "saving")
     if (name.mentioned and not measured and name.plain) or (instruction and name.claim > Claim.EPOCH):
         return Sighting(name.text, value, total, "work", sure=False)
-    sighting.sure = total is not None or has_loss or _plainly_a_counter(text, number, name, after)
+    announced = role == "training" and name.plain and not after.startswith(",")
+    sighting.sure = total is not None or has_loss or announced or _plainly_a_counter(text, number, name, after)
     sighting.role = "unlabelled" if "evaluation" in later and total and role != "training" else "training"
     if name.claim == Claim.BATCH and role == "unlabelled" and not has_loss:
         sighting.role = "work" if "work" in later else "unlabelled"
     return sighting
 
 
-def _plainly_a_counter(text: str, number: _Number, name: Name, after: str) -> bool:
+def _plainly_a_counter(text: str, number: Number, name: Name, after: str) -> bool:
     """Whether one sighting is enough, with no total and no loss to vouch for it."""
     metrics = {metric.lower() for metric in METRIC.findall(text)}
     if metrics - {"lr"} and _MEASUREMENT.search(after) and name.claim != Claim.BATCH and not name.mentioned:
@@ -178,13 +137,13 @@ def _plainly_a_counter(text: str, number: _Number, name: Name, after: str) -> bo
     return name.plain and not indented_key
 
 
-def _may_lend(other: _Number, name: Name) -> bool:
+def _may_lend(other: Number, name: Name) -> bool:
     if not other.total or name.claim == Claim.EPOCH:
         return False
     return other.name.claim > Claim.EPOCH if other.name else not _MEMORY.search(other.gap)
 
 
-def _fraction(text: str, fractions: list[_Number], in_epoch: bool, has_loss: bool, measured: bool) -> Sighting | None:
+def _fraction(text: str, fractions: list[Number], in_epoch: bool, has_loss: bool, measured: bool) -> Sighting | None:
     number = next((number for number in fractions if not _MEMORY.search(number.gap[-14:].split("]")[-1])), None)
     if not number or (number.total and number.value > number.total):
         return None
@@ -195,7 +154,8 @@ def _fraction(text: str, fractions: list[_Number], in_epoch: bool, has_loss: boo
     later = topics_of(text[number.found.end() :])
     is_score = METRIC.search(number.gap) or number.found["total"][-1] == "B"
     if role in ("training", "unlabelled") and not is_score:
-        if has_loss or in_epoch or role == "training" or (measured and "evaluation" not in later):
+        trains = has_loss or in_epoch or role == "training" or _STEP_RATE.search(text)
+        if trains or (measured and "evaluation" not in later):
             sighting.role = "unlabelled" if "evaluation" in later and not has_loss else "training"
             sighting.claim = Claim.BATCH
             return sighting
@@ -208,7 +168,7 @@ def _fraction(text: str, fractions: list[_Number], in_epoch: bool, has_loss: boo
     return sighting
 
 
-def _uncounted(text: str, numbers: list[_Number], has_loss: bool, measured: bool) -> Sighting | None:
+def _uncounted(text: str, numbers: list[Number], has_loss: bool, measured: bool) -> Sighting | None:
     """A number with no name and no total: a line's index, or an amount of work done."""
     metric = METRIC.search(text)
     if metric and "." in text[metric.end() :] and (index := _INDEX.search(text, 0, metric.start() + 1)):
@@ -228,7 +188,7 @@ def _uncounted(text: str, numbers: list[_Number], has_loss: bool, measured: bool
     return None
 
 
-def _unfamiliar(text: str, numbers: list[_Number]) -> Sighting | None:
+def _unfamiliar(text: str, numbers: list[Number]) -> Sighting | None:
     """A count under a name of the user's own, ahead of the line's measurements. It must be seen to rise."""
     metric = METRIC.search(text)
     if not metric or not _MEASUREMENT.search(text, metric.start()):

@@ -1,6 +1,9 @@
 """Numbers as logs spell them."""
 
 import re
+from typing import NamedTuple
+
+from stallwatch.progress.words import Name, claim_of, name_before
 
 INTEGER = r"(?:\d{1,3}(?:[,_]\d{3}){1,5}(?!\d)|\d{1,18})"
 # 524M, 1.57G, 4.2 MB, 12k
@@ -8,6 +11,51 @@ AMOUNT = rf"{INTEGER}(?:\.\d{{1,6}})?(?: ?[kKMGT]i?B|[kKMGT](?![a-zA-Z])|k(?=it)
 
 _AMOUNT = re.compile(r"([\d,_.]+) ?([kKMGT]?)")
 _SCALES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_NUMBER = re.compile(
+    rf"(?<!\w)(?<!\d\.)(?P<value>{AMOUNT})(?P<rest>\d*(?:[eE][-+]?\d+)?)"
+    rf"(?:(?:\]|it)?(?: {{0,12}}/ {{0,12}}| of | out of )\[?(?P<total>{AMOUNT}|\?|None|Unknown|inf))?"
+)
+_UNIT = re.compile(r"(?: (?![A-Za-z]{1,12} ?[=:]))?([A-Za-z]{1,12}\b|%)(?P<per>/[A-Za-z])?")
+_NOT_A_COUNT = frozenset(["%", "s", "ms", "us", "sec", "secs", "seconds", "m", "min", "minutes", "h", "hours", "x"])
+_SPAN = re.compile(r"(?i)\b(?:every|for|past|first|last|in|over|to) $")  # `every 500 steps`
+
+
+class Number(NamedTuple):
+    found: re.Match[str]
+    gap: str  # the text since the number before
+    name: Name | None
+    unit: str
+
+    @property
+    def value(self) -> int:
+        return amount(self.found["value"])
+
+    @property
+    def total(self) -> int | None:
+        return total_of(self.found["total"])
+
+
+def whole_numbers(text: str) -> list[Number]:
+    numbers = []
+    end = 0
+    for found in _NUMBER.finditer(text):
+        gap, end = text[max(end, found.start() - 48) : found.start()], found.end()
+        value = found["value"]
+        if found["rest"] or ("." in value and value[-1].isdigit() and not found["total"]):
+            continue
+        is_size = value[-1] == "B" or ("." in value and value[-1].isdigit())
+        name = None if is_size else name_before(gap)
+        after = _UNIT.match(text, end)
+        unit = after[1] if after and not after["per"] else ""
+        # `41ms/step` is a rate, but in `step 5 ms/batch 41` the unit belongs to the next number.
+        is_rate = after and after["per"] and not found["total"] and not (name and text[end] == " ")
+        if is_rate or unit in _NOT_A_COUNT or (gap.endswith("-") and not claim_of(unit)):
+            continue
+        if not name and (claim := claim_of(unit)) and (text[end] != " " or unit.endswith("s")):
+            every = bool(_SPAN.search(gap))
+            name = Name(unit.lower(), claim, plain=False, mentioned=True, setting=every)
+        numbers.append(Number(found, gap, name, unit))
+    return numbers
 
 
 def amount(text: str) -> int:

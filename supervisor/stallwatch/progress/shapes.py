@@ -32,7 +32,8 @@ _DIGIT = re.compile(r"\d")
 _FRACTIONAL_EPOCH = re.compile(r"epoch[\"']?[:=] ?[\"']?(\d{1,6}(?:\.\d{1,20})?(?:e-\d{1,2})?)")
 _HEADING = re.compile(
     r"\b(?:running|start(?:ing)?|begin(?:ning)?) (?:the )?(?:(?P<training>train)|eval|valid|predict|test)"
-    r"|\b(?:evaluating|validating|testing)\b|\b(?P<work>tokeni[sz]ing|preprocessing|downloading)\b"
+    r"|\* (?:evaluate|predict) \*|\b(?:evaluating|validating|testing)\b"
+    r"|\b(?P<work>tokeni[sz]ing|preprocessing|downloading)\b"
 )
 _OPTIMIZER_STEP = re.compile(rf"\b(?:global|optimizer|opt)[_ ]step[=:] ?({INTEGER})(?![.\de])|num_updates=({INTEGER})")
 _CELL = re.compile(r"[^\s|│┃,]+")
@@ -52,7 +53,7 @@ class Line(Struct):
 def read_line(raw: bytes, patterns: Sequence[re.Pattern[str]]) -> Line:
     text = raw.decode(errors="replace")
     nested = "\x1b[A" in text
-    text = _ESCAPE.sub("", text)
+    text = _ESCAPE.sub("", text).replace("\xa0", " ")
     line = Line([sighting for pattern in patterns if (sighting := _matched(pattern, text))])
     printer = _RANK.search(text, 0, 120)
     rank = int(printer[1]) if printer else None

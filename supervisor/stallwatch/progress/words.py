@@ -31,7 +31,8 @@ _TOPIC = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
 # Names of metrics, modules and fields, which say nothing of what the line reports.
 _MISLEADING = re.compile(
     r'mAP|"namespace"|"logger"|(?<=[._])logger|(?<=[a-z])Logger'
-    r"|(?i:load_balanc|(?:data|queue|io)[_ /]?(?:wait|load)|train_time|(?:gpu|flops)_util)"
+    r"|(?i:load_balanc|(?:data|queue|io)[_ /]?(?:wait|load)|train_time|(?:gpu|flops)_util"
+    r"|train(?:ing)?[ _](?:dataset|split|files|examples))"
 )
 METRIC = re.compile(
     r"(?i)loss|\bacc|_acc|reward|return|\blr\b|ppl|perplexity|mse\b|auc\b|nll|cost\b|\b(?:mae|bleu|wer|dice|elbo|bpb)\b"

@@ -46,7 +46,7 @@ def check(path: str, checksums: bool) -> None:
                     _check_sums(archive)
         elif _LEGACY_MAGIC in head:
             _check_legacy(file)
-        elif head.startswith(_PICKLE_MAGICS):
+        elif head.startswith(_PICKLE_MAGICS) and (not path.endswith(".bin") or len(head) < _HEAD):
             _check_pickle(file)
         elif not head:
             raise Torn("is empty")

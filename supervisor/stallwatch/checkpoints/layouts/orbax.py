@@ -1,14 +1,14 @@
 """Orbax. A save ends in a rename, or in commit_success.txt where a rename is not atomic."""
 
 from collections.abc import Collection
+from functools import partial
 
-from stallwatch.checkpoints.formats.reading import Torn, open_regular, size_of
+from stallwatch.checkpoints.formats import ocdbt
 from stallwatch.checkpoints.inspection import Inspection
 
 _TEMPORARY = ".orbax-checkpoint-tmp"
 _METADATA = "_CHECKPOINT_METADATA"
 _COMMITTED = "commit_success.txt"
-_OCDBT_MAGIC = b"\x0c\xdb"  # begins manifests and tree nodes; two more bytes and the length follow
 
 
 def recognises(name: str, entries: Collection[str]) -> bool:
@@ -31,27 +31,19 @@ def check(inspection: Inspection) -> str:
     for name in inspection.matching(r"(.*/)?(_METADATA|_sharding|array_metadatas/process_\d+)"):
         inspection.json(name)
     _check_databases(inspection)
-    return "the save was committed and its indexes are whole; the lengths of its arrays are not checked"
+    return "the save was committed and its indexes are whole"
 
 
 def _check_databases(inspection: Inspection) -> None:
+    check_file = partial(ocdbt.check, thorough=inspection.checksums)
     stores = {name.rpartition("ocdbt.process_")[0] for name in inspection.folders if "ocdbt.process_" in name}
     for store in sorted(stores):
         inspection.json(f"{store}_METADATA")
-        inspection.read(f"{store}manifest.ocdbt", _check_length)
+        inspection.read(f"{store}manifest.ocdbt", check_file)
     data = inspection.matching(r"(.*/)?d/[0-9a-f]{32}")
     inspection.counted.update(data)  # their names are random
     for name in data:
-        inspection.read(name, _check_length)
+        inspection.read(name, check_file)
     for folder in sorted(inspection.folders):
         if folder.rpartition("/")[2] == "d" and stores and not any(name.startswith(f"{folder}/") for name in data):
             inspection.faults.append(f"the data in {folder} is missing")
-
-
-def _check_length(path: str) -> None:
-    with open_regular(path) as file:
-        head, size = file.read(12), size_of(file)
-    if not size:
-        raise Torn("is empty")
-    if head.startswith(_OCDBT_MAGIC) and size < max(12, int.from_bytes(head[4:], "little")):
-        raise Torn("is cut short: it has fewer bytes than its header says")

@@ -28,6 +28,7 @@ def check_files(inspection: Inspection) -> str:
     states = [inspection.entries(name) for name in intact[:_MAX_COMPARED] if not name.endswith(".safetensors")]
     steps = sorted({step for state in states if (step := _step_in(state)) is not None})
     inspection.step = steps[0] if steps else None
+    inspection.epoch = count(states[0].get("epoch")) if states else None
     if len(steps) > 1 and names.number_in(inspection.name) is None:
         inspection.doubts.append(f"its files are whole, but from different steps ({steps[0]} to {steps[-1]})")
         inspection.resumable = False

@@ -1,0 +1,63 @@
+"""How long a diagnosis takes, and how many sample logs get their cause. Run: python benchmarks/diagnosis.py"""
+
+import json
+import time
+from pathlib import Path
+
+from stallwatch.diagnosis.diagnose import diagnose
+from stallwatch.diagnosis.findings import Case
+from stallwatch.diagnosis.logs import explain_log
+from stallwatch.probes.snapshot import Frame, Process, Snapshot, Thread
+
+CORPUS = Path(__file__).parent.parent / "tests" / "corpus"
+TORCH = "/venv/lib/python3.11/site-packages/torch"
+RANKS, RANKS_A_NODE, WORKERS, DEPTH = 1024, 8, 4, 60
+LOG_BYTES = 4 << 20
+
+
+def process(pid, rank, role, top):
+    frames = [top, *(Frame(f"{TORCH}/nn/modules/module.py", line, "call") for line in range(DEPTH))]
+    frames.append(Frame("/app/train.py", 80, "main"))
+    return Process(pid, role=role, rank=rank, threads=[Thread(pid, main=True, frames=frames)])
+
+
+def node(number):
+    processes = []
+    for rank in range(number * RANKS_A_NODE, (number + 1) * RANKS_A_NODE):
+        waiting = Frame(f"{TORCH}/distributed/distributed_c10d.py", 2900, "all_reduce")
+        late = Frame("/app/data.py", 12, "load_batch", "time.sleep(1)")
+        processes.append(process(rank * 10, rank, "rank", late if rank == 777 else waiting))
+        idle = Frame(f"{TORCH}/utils/data/_utils/worker.py", 300, "_worker_loop")
+        processes += [process(rank * 10 + 1 + worker, rank, "worker", idle) for worker in range(WORKERS)]
+    return Snapshot(f"node{number}", 0.0, processes=processes)
+
+
+def timed(function, argument):
+    start = time.process_time()
+    result = function(argument)
+    return result, time.process_time() - start
+
+
+def log_of(line):
+    return "".join(line.format(number) for number in range(LOG_BYTES // len(line.format(99999))))
+
+
+def main():
+    found, seconds = timed(diagnose, Case([node(number) for number in range(RANKS // RANKS_A_NODE)]))
+    print(f"{RANKS} ranks, {WORKERS} workers each: {len(found.groups)} groups in {seconds:.2f} s. {found.summary}")
+    lines = {
+        "steps": "step {}/900000 | loss 2.31 | lr 3e-4 | memory 41.2GiB | tokens/s 9120\n",
+        "errors": "[rank{}]: Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)\n",
+        "near misses": "{} " + "cuda shm nccl loss checkpoint error " * 30 + "\n",
+        "one line": "{} error ",
+    }
+    for name, line in lines.items():
+        print(f"4 MiB of {name}: {timed(explain_log, log_of(line))[1]:.2f} s")
+    for path in sorted(CORPUS.glob("failures*.jsonl")):
+        samples = [json.loads(line) for line in path.read_text().splitlines()]
+        right = sum(getattr(explain_log(sample["text"]), "cause", None) == sample["cause"] for sample in samples)
+        print(f"{path.name}: {right} of {len(samples)}")
+
+
+if __name__ == "__main__":
+    main()
