@@ -1,4 +1,4 @@
-"""A supervisor for unattended training jobs. A job needs none of this; both calls do nothing when it is unsupervised."""
+"""A supervisor for unattended training jobs. These two calls are optional, and do nothing in an unsupervised job."""
 
 from stallwatch._api import heartbeat, pause
 

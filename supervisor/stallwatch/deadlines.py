@@ -27,6 +27,10 @@ class Task(Generic[T]):
     def done(self) -> bool:
         return self._done.is_set()
 
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._started
+
     def wait(self, limit: float) -> T | None:
         """The value, or None if the call failed or is not done `limit` seconds after its start."""
         self._done.wait(max(0.0, self._started + limit - time.monotonic()))

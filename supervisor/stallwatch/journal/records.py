@@ -27,6 +27,7 @@ class Attempt(Struct):
     last_progress_at: float | None = None
     ended: float | None = None
     exit_status: int | None = None
+    resets: bool = False  # its step counter starts again each epoch
     timeline: list[tuple[float, int]] = []  # (time, position), thinned as it grows
 
 
@@ -116,6 +117,8 @@ class Run(Struct):
     cleaned_at_start: list[str] = []
     remedies: dict[str, dict[str, str]] = {}  # those tried, each with what it adds to the environment, redacted
     checkpoint_dirs: list[str] = []
+    inventoried_dirs: list[str] = []  # those that were listed before the first attempt
+    earlier_checkpoints: dict[str, float] = {}  # what was in them, each with its file time
     rejected_checkpoints: list[str] = []  # looked whole, but must not be resumed from
     pace: Pace = field(default_factory=Pace)
     live: Live = field(default_factory=Live)

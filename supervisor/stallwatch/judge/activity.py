@@ -111,10 +111,8 @@ def _spins_in_a_wait(
         return False
     pending = [each for each in process.collectives if not each.finished and each in was.collectives]
     if gpus == "spinning":
-        return (
-            (wait is not None
-            and wait.kind in ("maybe-sync", "teardown"))
-            or bool(pending and _peer_is_behind(process, job))
+        return (wait is not None and wait.kind in ("maybe-sync", "teardown")) or bool(
+            pending and _peer_is_behind(process, job)
         )
     return bool(wait and wait.kind in ("maybe-sync", "cuda-sync") and pending and _peer_is_behind(process, job))
 

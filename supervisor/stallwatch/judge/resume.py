@@ -1,4 +1,4 @@
-"""Checks that a restarted job did resume. One that begins again from step 0 will overwrite and prune its checkpoints."""
+"""Checks that a restarted job did resume. One that begins from step 0 will overwrite its checkpoints."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _FIRST_STEPS = 3
 
 
 def position_of_checkpoint(step: int | None, written: float, attempts: Sequence[Attempt], resets: bool) -> int | None:
-    """Where on the job's own counter a checkpoint stands, or somewhat before that. Its name may count in other units."""
+    """Where on the job's own counter a checkpoint stands, or somewhat before that. Its name may use other units."""
     points = [point for attempt in attempts for point in attempt.timeline]
     if step is not None and not resets and (not points or step <= max(position for _, position in points) + 1):
         return step
@@ -20,7 +20,7 @@ def position_of_checkpoint(step: int | None, written: float, attempts: Sequence[
 
 
 class ResumeCheck:
-    """Settles within an attempt's first steps. Killing a job that did resume is the worse mistake, so doubt settles it."""
+    """Settles within an attempt's first steps. Killing a job that did resume is worse, so doubt settles it."""
 
     def __init__(self, expected: int, before: Incident | None, first_logged: int, pace: Pace) -> None:
         self.settled = False

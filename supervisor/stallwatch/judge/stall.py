@@ -98,6 +98,10 @@ class Judge:
             self._saved_at = self._clock
         return self._verdict(seen)
 
+    def withdraw_verdict(self) -> None:
+        """Nothing came of the last stall, so it may be declared again."""
+        self._announced.discard("stall")
+
     def _note_progress(self, seen: Observation, last: Observation) -> None:
         phase = "startup" if self._relaunched else self._phase
         self._learner.paused_for(phase, self._clock - self._active_at)

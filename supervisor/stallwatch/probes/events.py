@@ -9,7 +9,7 @@ from stallwatch.probes.snapshot import Failure
 
 
 class Event(Struct, omit_defaults=True):
-    # hello, goodbye, optimizer, heartbeat, pause, unpause, trainer, resumed or saved
+    # hello, goodbye, optimizer, heartbeat, pause, unpause, trainer, resumed, not-resumed or saved
     event: str
     pid: int = 0
     rank: int | None = None
@@ -20,6 +20,7 @@ class Event(Struct, omit_defaults=True):
     directory: str | None = None
     checkpoint: str | None = None
     path: str | None = None
+    reason: str = ""
 
 
 def parse_event(pid: int, message: bytes) -> Event | None:

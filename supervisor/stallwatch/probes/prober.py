@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -16,6 +16,9 @@ from stallwatch.probes.census import Census, Member
 from stallwatch.probes.gpu import GpuProbe
 from stallwatch.probes.snapshot import Frame, Gpu, Process, Snapshot, Thread
 from stallwatch.probes.tree import send_signal
+
+if TYPE_CHECKING:
+    from stallwatch.cleanup.holdings import Holdings
 
 T = TypeVar("T")
 
@@ -33,6 +36,7 @@ class Prober:
         self.census = census
         self.gpu_probe = GpuProbe()
         self.tracebacks: dict[int, bytearray] = {}  # by pid, for those that were asked through a signal
+        self.holdings: Holdings | None = None  # what the job has been seen to hold
         self._token = token
         self._started = started
         self._stuck: dict[str, Task[Any]] = {}
@@ -97,6 +101,7 @@ class Prober:
         snapshot.gpus = self.read_gpus(list(members.values()))
         for pid, task in tasks.items():
             self._finish(f"stack of {pid}", task, _STACK_SECONDS, problems)
+        self._add_lock_owners(snapshot)
         # The hook may just have told of ranks that /proc does not show.
         roles = {member.stat.pid: (member.role, member.rank) for member in self.census.count()}
         snapshot.processes = [
@@ -107,6 +112,17 @@ class Prober:
         snapshot.departures = list(self.census.departures)
         self._spy_failed = {pid: when for pid, when in self._spy_failed.items() if pid in members}
         return snapshot, members
+
+    def _add_lock_owners(self, snapshot: Snapshot) -> None:
+        waits = [(each.pid, each.lock) for each in snapshot.processes if each.lock]
+        for path in {lock.path for _, lock in waits}:
+            from stallwatch.cleanup.locks import lock_owner
+
+            waiters = {pid: lock for pid, lock in waits if lock.path == path}
+            task = self._begin(f"lock {path}", partial(lock_owner, path, list(waiters), self.holdings))
+            owner = self._finish(f"lock {path}", task, _SECTION_SECONDS, snapshot.problems)
+            for lock in waiters.values():
+                lock.owner = owner or "unknown"
 
     def _describe(self, process: Process, member: Member, tcp: Mapping[int, int], thorough: bool) -> None:
         processes.add_counters(process, tcp)

@@ -70,11 +70,7 @@ def add_stacks(process: Process, token: str, census: Census, use_py_spy: bool) -
     for holder in (*process.threads, process.failure):
         if holder:
             holder.frames = stacks.with_source(holder.frames, process.cwd)
-    if lock:
-        from stallwatch.cleanup.locks import lock_owner
-
-        process.lock = LockWait(lock)
-        process.lock.owner = lock_owner(lock)
+    process.lock = LockWait(lock) if lock else None
 
 
 def _add_thread_counters(pid: int, thread: Thread) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat as file_modes
+import time
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -80,6 +81,12 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         caught_signals=int(fields[31]),
         wait_status=int(fields[49]) if ended and len(fields) > 49 else None,
     )
+
+
+def start_time(pid: int) -> float:
+    """As a Unix time; now, for a process that has gone."""
+    found = stat(pid)
+    return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - found.started / _TICKS if found else 0.0)
 
 
 def ancestry() -> set[int]:

@@ -8,10 +8,18 @@ from msgspec import Struct
 from stallwatch.probes.snapshot import Role
 
 _WRAPPERS = frozenset(
-    ["sh", "bash", "dash", "zsh", "ksh", "fish", "ash", "busybox", "env", "timeout", "time", "nohup", "setsid", "stdbuf", "nice", "numactl", "taskset", "flock", "xargs", "make", "sudo", "su", "runuser", "unshare", "uv", "uvx", "pixi", "micromamba", "script", "tini", "dumb-init"]
+    """
+    sh bash dash zsh ksh fish ash busybox env timeout time nohup setsid stdbuf nice numactl taskset flock xargs make
+    sudo su runuser unshare uv uvx pixi micromamba script tini dumb-init
+    """.split()  # noqa: SIM905
 )
 _LAUNCHERS = frozenset(
-    ["torchrun", "accelerate", "deepspeed", "ds", "composer", "tune", "ft_launcher", "colossalai", "conda", "mamba", "poetry", "pipenv", "pdm", "hatch", "srun", "mpirun", "mpiexec", "orted", "orterun", "prterun", "hydra_pmi_proxy", "horovodrun", "pdsh", "torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch", "deepspeed.launcher.launch", "deepspeed.launcher.runner", "composer.cli.launcher"]
+    """
+    torchrun accelerate deepspeed ds composer tune ft_launcher colossalai conda mamba poetry pipenv pdm hatch srun
+    mpirun mpiexec orted orterun prterun hydra_pmi_proxy horovodrun pdsh torch.distributed.run
+    torch.distributed.launch accelerate.commands.launch deepspeed.launcher.launch deepspeed.launcher.runner
+    composer.cli.launcher
+    """.split()  # noqa: SIM905
 )
 _UTILITIES = frozenset(["sleep", "cat", "tee", "tail", "grep", "sed", "awk", "ts", "date"])
 _COMPILER = re.compile(
@@ -42,6 +50,10 @@ def program(command: list[str]) -> str:
 def is_wrapper(name: str, command: list[str]) -> bool:
     """A shell or the like. A script's process takes the script's name, so look at the command too."""
     return name in _WRAPPERS or (bool(command) and os.path.basename(command[0]) in _WRAPPERS)
+
+
+def is_launcher(command: list[str]) -> bool:
+    return program(command) in _LAUNCHERS
 
 
 def assign_roles(candidates: list[Candidate]) -> dict[int, tuple[Role, int | None]]:

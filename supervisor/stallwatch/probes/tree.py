@@ -23,7 +23,7 @@ class ProcessTree:
         self._lock = threading.Lock()
 
     def members(self, thorough: bool = False) -> list[Stat]:
-        """Oldest first, zombies included. Unless `thorough`, a process once found to be a stranger is not read again."""
+        """Oldest first, zombies included. Unless `thorough`, a known stranger is not read again."""
         with self._lock:
             # A reused pid gets a new inode.
             listed = {(int(entry.name), entry.inode()) for entry in os.scandir("/proc") if entry.name.isdecimal()}

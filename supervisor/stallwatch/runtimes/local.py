@@ -80,7 +80,7 @@ class LocalRuntime:
         return [self._node.prober.sample()]
 
     def capture(self, may_signal: bool) -> list[Snapshot]:
-        snapshot = self._node.prober.capture(may_signal)
+        snapshot = self._node.prober.capture(may_signal, native=may_signal)
         if self._relay:
             self._read_relay(self._relay)
             self._node.prober.add_tracebacks(snapshot)

@@ -19,7 +19,6 @@ from stallwatch.runtimes.interface import Update
 from stallwatch.runtimes.stopping import stop_all
 
 if TYPE_CHECKING:
-    from stallwatch.cleanup.holdings import Holdings
     from stallwatch.cleanup.sweep import Request, Result
 
 _ROLL_CALL_SECONDS = 2.0
@@ -38,7 +37,6 @@ class Node:
         self._surveyed = float("-inf")
         self._newcomer = False
         self._reported: set[tuple[str, ...]] = set()
-        self._holdings: Holdings | None = None
         self._holdings_lock = threading.Lock()
         self._shutdown: Shutdown | None = None
 
@@ -91,7 +89,7 @@ class Node:
     def clean(self, request: "Request") -> "Result":
         from stallwatch.cleanup.sweep import sweep
 
-        return sweep(replace(request, holdings=self._holdings))
+        return sweep(replace(request, holdings=self.prober.holdings))
 
     def close(self) -> None:
         self.prober.gpu_probe.close()
@@ -119,4 +117,4 @@ class Node:
         from stallwatch.cleanup.holdings import record_holdings
 
         with self._holdings_lock:
-            self._holdings = record_holdings(pids, self._holdings)
+            self.prober.holdings = record_holdings(pids, self.prober.holdings)

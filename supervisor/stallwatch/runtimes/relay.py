@@ -36,7 +36,7 @@ def address(token: str, name: object) -> bytes:
     return f"\0stallwatch-{token}-{name}".encode()
 
 
-def send(link: socket.socket, message: object, descriptors: "list[int] | None" = None) -> None:
+def send(link: socket.socket, message: "Any", descriptors: "list[int] | None" = None) -> None:
     body = marshal.dumps(message, 4)
     socket.send_fds(link, [struct.pack("!I", len(body))], descriptors or [])
     link.sendall(body)
@@ -242,7 +242,7 @@ class _Relay:
             self.ended.wait()
         self._copy_sizes()
         status, idle = self.status, all(channel.idle() for channel in self.channels)
-        answer = {"job": self.job, "status": status, "idle": idle, "signals": list(self.signals)}
+        answer: dict[str, Any] = {"job": self.job, "status": status, "idle": idle, "signals": list(self.signals)}
         if "offsets" in request:
             self._collect()
             with self.inbox_lock:

@@ -80,7 +80,7 @@ def _return_opcodes() -> set[int]:
 def failure(end: str | None, main_ident: int) -> dict[str, object] | None:
     if end is not None:
         return frames.describe_failure(sys.last_value, True) if _script and _raised_through(_script) else None  # type: ignore[arg-type]
-    handling = getattr(sys, "_current_exceptions", dict)().get(main_ident)
+    handling = sys._current_exceptions().get(main_ident) if hasattr(sys, "_current_exceptions") else None
     error = handling[1] if isinstance(handling, tuple) else handling
     if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
         return None

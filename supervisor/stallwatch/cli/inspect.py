@@ -1,0 +1,86 @@
+"""`stallwatch inspect`: diagnose a running job."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import click
+
+from stallwatch.errors import StallwatchError
+from stallwatch.loop.inspection import Inspection, inspect_job
+from stallwatch.probes import procfs
+from stallwatch.probes.census import Census
+from stallwatch.probes.prober import Prober
+from stallwatch.probes.roles import is_launcher
+from stallwatch.reporting.documents import diagnosis_json
+from stallwatch.reporting.stacks import describe_groups
+from stallwatch.reporting.summary import describe_diagnosis
+from stallwatch.reporting.text import one_line
+from stallwatch.runtimes.attached import LogFollower, tree_of
+from stallwatch.runtimes.interface import Output
+
+_MOST_PROBLEMS = 3
+
+
+@click.command()
+@click.argument("pid", type=click.IntRange(1, 1 << 22))
+@click.option("--log", type=click.Path(path_type=Path), help="Its log. Default: the files that its output goes to.")
+@click.option("--seconds", type=click.FloatRange(1, 3600), default=5.0, show_default=True, help="How long to look.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(pid: int, log: Path | None, seconds: float, as_json: bool) -> None:
+    """Say whether the job of PID is stalled, and where. It changes nothing.
+
+    PID is the launcher, or any of its ranks.
+
+    \b
+    Example:
+      stallwatch inspect 4242
+    """
+    tree_of(pid)
+    pid = _launcher_above(pid)
+    prober = Prober(Census(tree_of(pid)), started=procfs.start_time(pid))
+    logs = [LogFollower(log)] if log else _own_logs(pid)
+
+    def read_logs() -> list[Output]:
+        return [Output(n, each.data, each.after_gap) for n, follower in enumerate(logs) for each in follower.read()]
+
+    try:
+        found = inspect_job(
+            lambda: [prober.sample()], lambda stalled: [prober.capture(False, native=stalled)], read_logs, seconds
+        )
+    finally:
+        prober.gpu_probe.close()
+    if not prober.census.count():
+        raise StallwatchError(f"process {pid} ended while it was inspected")
+    show(found, as_json)
+
+
+def show(found: Inspection, as_json: bool) -> None:
+    diagnosis, stalled = found.diagnosis, found.state == "stalled"
+    if as_json:
+        extra = {"cause": diagnosis.cause if stalled else None, "state": found.state, "problems": found.problems}
+        click.echo(json.dumps(diagnosis_json(diagnosis) | extra, indent=2))
+        return
+    groups = describe_groups(diagnosis.groups, []) if found.state == "undecided" else []
+    click.echo(describe_diagnosis(diagnosis) if stalled else "\n\n".join([one_line(diagnosis.summary), *groups]))
+    for section, problem in list(found.problems.items())[:_MOST_PROBLEMS]:
+        click.echo(one_line(f"stallwatch: no {section}: {problem}"), err=True)
+    if any(section.startswith("stack") for section in found.problems):
+        click.echo("stallwatch: `stallwatch doctor` says how to get stacks on this host.", err=True)
+
+
+def _launcher_above(pid: int) -> int:
+    while (process := procfs.stat(pid)) and process.parent not in procfs.ancestry():
+        if not is_launcher(procfs.command(process.parent)):
+            break
+        pid = process.parent
+    return pid
+
+
+def _own_logs(pid: int) -> list[LogFollower]:
+    """Through /proc, which reaches a file in another container too."""
+    logs = []
+    for stream in {procfs.link(f"{pid}/fd/{stream}"): stream for stream in (2, 1)}.values():
+        with contextlib.suppress(StallwatchError):
+            logs.append(LogFollower(Path(f"/proc/{pid}/fd/{stream}")))
+    return logs

@@ -1,0 +1,32 @@
+"""`stallwatch run`: supervise a command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stallwatch.cli import supervising
+from stallwatch.journal.places import default_state_dir
+from stallwatch.loop.job import Job, environment_on_entry
+from stallwatch.loop.supervisor import supervise
+from stallwatch.runtimes.local import LocalRuntime
+
+
+@click.command(context_settings=supervising.COMMAND_LAST)
+@supervising.supervision_options
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(words: tuple[str, ...], state_dir: str | None, **settings: Any) -> None:
+    """Run a training command, and rescue it when it hangs or crashes.
+
+    The exit status is the job's own; 124 if stallwatch gave up on it; 125 for an error of stallwatch's;
+    126 or 127 if the command cannot be run or found.
+
+    \b
+    Example:
+      stallwatch run -- torchrun --nproc-per-node 8 train.py --output_dir out
+    """
+    supervising.fill_closed_streams()
+    policy, cwd = supervising.policy_from(**settings), supervising.current_folder()
+    folder = Path(state_dir).expanduser().absolute() if state_dir else default_state_dir(words, cwd)
+    job = Job(list(words), environment_on_entry(), cwd, folder)
+    supervising.leave(supervise(job, policy, LocalRuntime(folder)))

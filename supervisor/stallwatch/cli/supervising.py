@@ -1,0 +1,61 @@
+"""What `run` and `watch` share."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from stallwatch.cli.options import policy_options
+from stallwatch.errors import StallwatchError
+from stallwatch.policy.load import load_policy, with_short_forms
+from stallwatch.policy.model import Policy
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Options end at the command's first word, so its own flags are never taken for ours.
+COMMAND_LAST = {"allow_interspersed_args": False}
+
+
+def supervision_options(function: _Function) -> _Function:
+    """Add `state_dir`, and the arguments of `policy_from`."""
+    for option in (
+        click.option("--resume-args", metavar="ARGS", help="Added on a restart, with {checkpoint} filled in."),
+        click.option("--checkpoints", metavar="DIR", help="The checkpoints' folder. Default: found from the job."),
+        click.option("--stall-after", metavar="DURATION", help="A fixed deadline, such as 90s. Default: learned."),
+        click.option("--state-dir", metavar="DIR", help="Where the run is recorded. Default: under ~/.local/state."),
+    ):
+        function = option(function)
+    return policy_options(function)
+
+
+def policy_from(
+    policy_file: str | None,
+    overrides: tuple[str, ...],
+    stall_after: str | None,
+    checkpoints: str | None,
+    resume_args: str | None,
+) -> Policy:
+    return with_short_forms(load_policy(policy_file, overrides), stall_after, checkpoints, resume_args)
+
+
+def current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError as error:
+        raise StallwatchError(f"the current folder cannot be used: {error.strerror}") from error
+
+
+def fill_closed_streams() -> None:
+    """Or the first file that we open would become the job's stdout."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def leave(status: int) -> NoReturn:
+    """Not through the interpreter's shutdown, which abandoned probes could hold up."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    os._exit(status)

@@ -1,0 +1,1 @@
+"""Ties the stages together: watch, judge, capture, stop, clean, pick a checkpoint, start."""
