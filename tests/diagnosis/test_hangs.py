@@ -53,7 +53,8 @@ def test_1024_ranks_come_out_as_two_groups():
     found = diagnosed(*(rank(number, *(LOADING if number == 777 else REDUCING)) for number in range(1024)))
     assert [len(group.ranks) for group in found.groups] == [1, 1023]
     assert found.summary == (
-        "Rank 777 sleeps at train.py:5 (load_batch), while ranks 0-776, 778-1023 wait in all_reduce at train.py:30."
+        "Rank 777 sleeps at train.py:5 (load_batch), "
+        "while ranks 0-776, 778-1023 wait in all_reduce at train.py:30 (main)."
     )
 
 
@@ -80,6 +81,19 @@ def test_the_flight_recorder_names_each_sides_call():
     found = diagnosed(zero, one)
     assert (found.cause, blamed(found)) == ("rank-divergence", [(0, 10), (1, 40)])
     assert "rank 0 waits in all_reduce 27" in found.summary and "rank 1 waits in barrier 27" in found.summary
+
+
+def test_ranks_at_one_line_of_the_script_are_told_apart_by_the_trainers_frames():
+    trainer = "transformers/trainer.py"
+    loop = (installed(trainer, "train"), own("<module>"))
+    found = diagnosed(
+        rank(0, c10d("all_gather"), installed(trainer, "evaluate"), *loop),
+        rank(1, c10d("all_reduce"), installed(trainer, "training_step"), *loop),
+    )
+    assert found.summary == (
+        "The ranks disagree: rank 0 waits in all_gather during an evaluation at train.py:10, "
+        "and rank 1 waits in all_reduce under training_step at train.py:10."
+    )
 
 
 def test_ranks_at_different_syncs_disagree_only_if_the_recorder_says_so():
@@ -112,6 +126,11 @@ def test_a_rank_alone_in_a_save_comes_first_and_the_first_save_recurs(has_checkp
     assert (found.cause, blamed(found), found.recurs) == ("rank-divergence", [(2, 60), (0, 30)], not has_checkpoint)
     assert "/out/w.bin" in advice(found) and "ZeRO" not in advice(found)
     assert ("step 0" in advice(found)) is not has_checkpoint
+
+
+def test_whole_deepspeed_shards_are_named_with_their_step():
+    found = diagnosed(rank(0, *SAVING), rank(1, *REDUCING), usable_weights=["/out/checkpoint-5000/global_step5000"])
+    assert "step-5000 weights" in advice(found) and "zero_to_fp32.py" in advice(found)
 
 
 def test_the_zero3_setting_is_advised_for_a_deepspeed_save():

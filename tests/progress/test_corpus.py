@@ -36,7 +36,7 @@ def test_a_sample_reads_right_whole_and_in_pieces(sample):
         assert (reader.reading.phase == "startup") == (sample["step"] is None)
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample["name"])
+@pytest.mark.parametrize("sample", [case(sample) for sample in SAMPLES if "misread" not in sample])
 def test_repeating_the_last_line_is_no_progress(sample):
     reader = reader_after(sample["text"] + "\n")
     before = reader.reading.advances

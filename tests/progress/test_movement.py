@@ -90,6 +90,12 @@ def test_a_hung_job_does_not(name):
     assert reader.reading.advances == settled
 
 
+def test_bare_numbers_are_followed_only_where_there_is_nothing_better():
+    bare = "".join(f"{n} 0.41{n}\n" for n in range(20, 25))
+    assert (read(bare).step, read(bare).signal) == (24, "the first number on each line")
+    assert read(TRAINED + bare) == read(TRAINED)
+
+
 def test_a_rank_one_step_behind_never_advances_it():
     assert read(TRAINED + "step 9/100 loss 2.9\nstep 10/100 loss 2.10\n" * 5) == read(TRAINED)
 

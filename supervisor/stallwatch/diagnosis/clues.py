@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stallwatch.diagnosis.frames import loads_checkpoint, name_of, reads_input, saves
+from stallwatch.diagnosis.gist import gist_of
 from stallwatch.diagnosis.signatures import HARMLESS, SIGNATURES, SUSPECT, VERDICTS, WARNING, Signature, Weight
 from stallwatch.diagnosis.tracebacks import Traceback, TracebackReader, rank_of
 from stallwatch.diagnosis.waits import wait_in
@@ -15,12 +16,22 @@ STEPS_THAT_OUTLIVE = 3  # a rank or two may still log a step after another has d
 NAN_STREAK = 3
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f]")
+# What launchers and log collectors put before every line.
+_PREFIX = re.compile(
+    r"^(?:\d{4}-\d\d-\d\dt[\d:.]{8,18}z |std(?:out|err) [fp] |[\w.-]{0,60}\d(?::| +\|) "
+    r"|\[(?:rank|default|pod/)[^]]{0,80}\]:? ?|\([^()]{0,60}pid=[^()]{1,60}\) ){1,4}"
+)
 _BAR = re.compile(r"^.{0,200}?\d+/\d+ \[[\d:]+<[^\]]{0,200}\]")
 _STEP = re.compile(r"\d/\d+ \[\d|\b(?:step|iter|iteration|batch)\W{1,9}\d|loss\W{1,4}\d")
 _LOSS = re.compile(r"loss\W{1,4}(nan|inf\b|\d)")
 _NAMED_RANK = re.compile(r"\b(?:global )?rank[ :=]{0,8}(\d{1,7})\b|local_rank: (\d{1,7})|\btask (\d{1,7}):")
-_LOAD_CALL = re.compile(r"\b(?:torch|dcp)\.load\(|load_(?:state|checkpoint|ckpt)\w*\(|\.restore\(")
-_CUT_SHORT = re.compile(r"EOFError|Unpickling|JSONDecode|BadZipFile|Unpack|ExtraData|Errno 22|[Ii]ncomplete input")
+_LOAD_CALL = re.compile(
+    r"\b(?:torch|dcp|paddle)\.load\(|load_(?:state|checkpoint|ckpt)\w*\(|\.restore\w*\(|_unpack_nemo"
+)
+_CUT_SHORT = re.compile(
+    r"EOFError|Unpickling|JSONDecode|BadZipFile|Unpack|ExtraData|Errno 22"
+    r"|[Ii]ncomplete input|ReadError|end of data|can ?not parse|DecodeError"
+)
 _NOT_A_FAULT = re.compile(r"(?:^|\.)(?:Empty|SystemExit|CancelledError|ConnectionResetError)$")
 _ALARM = re.compile(r"error|fail|warn|exception|fatal|what\(\)")
 _SHARDED_READER = re.compile(r"orbax/checkpoint/|torch/distributed/checkpoint/|/dist_checkpointing/")
@@ -29,6 +40,8 @@ _NUMBER, _LONG_NUMBER = re.compile(r"\d+"), re.compile(r"\d{4,}|\d+\.\d+")
 _BEFORE_A_CODE = ("err", "xid", "code", "status", "sig", "exit", "memory (", "event", "kill", "fault")
 _RETRY = re.compile(r"\bretrying\b|will retry")
 _TYPOS = ("TypeError", "NameError", "AttributeError", "KeyError", "SyntaxError", "ModuleNotFoundError")
+_ABOUT_AN_ARGUMENT = re.compile(r"\b(?:must|should|has to|expected|requires?|supported|argument|unknown|set to)\b")
+_RELIEF = re.compile(r"\btraining (?:is )?(?:complete|finished|done)|\block\b.{0,200} acquired|acquired (?:the )?lock")
 _IN_WAIT = {"lock": "stale-lock", "rendezvous": "rendezvous"}
 
 
@@ -54,7 +67,7 @@ def clues_in(text: str) -> list[Clue]:
     reader = TracebackReader()
     clues: list[Clue] = []
     known: dict[str, Signature | None] = {}
-    steps = nans = 0
+    steps = nans = relieved = 0
     last_step = last_nan = ""
     for number, line in enumerate(_lines(text)):
         inside, ended = reader.read(line)
@@ -64,7 +77,7 @@ def clues_in(text: str) -> list[Clue]:
         # Most lines differ from an earlier one only in numbers that no signature reads.
         shape = (_LONG_NUMBER if any(word in lowered for word in _BEFORE_A_CODE) else _NUMBER).sub("1", lowered)
         if shape not in known:
-            known[shape] = _signature(lowered, bool(ended and ended.frames))
+            known[shape] = _signature(line, ended)
         signature = known[shape]
         if clue := _from_traceback(ended, signature) if ended else _from_line(line, signature):
             if not clue.frames and clue.cause not in VERDICTS and WARNING.search(lowered):
@@ -74,12 +87,15 @@ def clues_in(text: str) -> list[Clue]:
             continue
         if clues and clues[-1].line == number - 1 and _RETRY.search(lowered):
             clues[-1].soften()
+        if clues and _RELIEF.search(lowered):
+            relieved = number
         if loss := _LOSS.search(lowered):
             nans, last_nan = (0, "") if loss[1].isdigit() else (nans + 1, line)
         if not nans and line != last_step and _STEP.search(lowered):
             steps, last_step = steps + 1, line
     for clue in clues:
-        clue.outlived = steps - clue.steps_before >= STEPS_THAT_OUTLIVE
+        passing = clue.line < relieved and clue.weight == Weight.SYMPTOM and not clue.frames
+        clue.outlived = passing or steps - clue.steps_before >= STEPS_THAT_OUTLIVE
     if nans >= NAN_STREAK:
         clues.append(Clue("nan-loss", Weight.SYMPTOM, last_nan))
     return clues
@@ -88,7 +104,7 @@ def clues_in(text: str) -> list[Clue]:
 def clue_of(kind: str, message: str, frames: Sequence[Frame], rank: int | None) -> Clue:
     """The clue in an exception that was seen inside a process."""
     ended = Traceback(rank, 0, frames=list(reversed(frames)), type=kind, message=message[:LONGEST_LINE])
-    return _from_traceback(ended, _signature(f"{kind}: {ended.message}".lower(), raised=True))
+    return _from_traceback(ended, _signature(f"{kind}: {ended.message}", ended))
 
 
 def while_loading(frames: Sequence[Frame]) -> bool:
@@ -108,10 +124,14 @@ def _lines(text: str) -> Iterator[str]:
             yield line.rstrip()
 
 
-def _signature(lowered: str, raised: bool) -> Signature | None:
+def _signature(line: str, ended: Traceback | None) -> Signature | None:
+    lowered, raised = _PREFIX.sub("", line.lower()), bool(ended and ended.frames)
     if not SUSPECT.search(lowered) or (not raised and HARMLESS.search(lowered)):
         return None
-    return next((signature for signature in SIGNATURES if signature.pattern.search(lowered)), None)
+    known = next((signature for signature in SIGNATURES if signature.pattern.search(lowered)), None)
+    if (known and known.weight > Weight.ECHO) or (ended and _ABOUT_AN_ARGUMENT.search(lowered)):
+        return known
+    return gist_of(line, raised) or known
 
 
 def _from_line(line: str, signature: Signature | None) -> Clue | None:
@@ -144,6 +164,8 @@ def _from_traceback(ended: Traceback, signature: Signature | None) -> Clue:
         clue.cause = "stale-shm"
     elif wait and wait.kind in _IN_WAIT and (gave_up or (signature and wait.kind == "rendezvous")):
         clue.cause, clue.weight = _IN_WAIT[wait.kind], Weight.SYMPTOM
+    elif wait and wait.kind == "rendezvous" and ended.type.endswith(("RuntimeError", "OSError")):
+        clue.cause, clue.weight = "rendezvous", Weight.SYMPTOM
     elif signature:
         clue.cause, clue.weight = signature.cause, signature.weight
         if clue.cause == "dead-rank" and any(re.search(r"/(?:urllib3?|http\w*|requests)/", f.file) for f in frames):
@@ -173,6 +195,8 @@ def _cause_by_place(text: str, frames: Sequence[Frame]) -> str | None:
         return "nan-loss"
     if any(_SHARDED_READER.search(frame.file) for frame in frames) and re.search("NOT_FOUND|FileNotFound", text):
         return "torn-checkpoint" if while_loading(frames) else None
+    if saves(frames) and re.search(r"\[Errno (?:5|27|30)\]", text):
+        return "disk-full"
     if any(_BUILDER.search(frame.file) for frame in frames):
         return "extension-build"
     if text.startswith("EOFError") and "input(" in frames[0].source:

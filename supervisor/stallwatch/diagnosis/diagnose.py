@@ -1,5 +1,6 @@
 """Names the cause of a hang or a crash, the ranks at fault, and what to change."""
 
+import re
 import signal
 
 from stallwatch.diagnosis import blockers, endings, peers
@@ -30,6 +31,7 @@ _HANG_RULES = (
     peers.same_collective,
 )
 _MOST_PATHS = 3
+_STEP_IN_PATH = re.compile(r"(?:checkpoint|step|iter)[-_=]?(\d{1,12})")
 
 
 def diagnose(case: Case) -> Diagnosis:
@@ -93,9 +95,11 @@ def _what_is_saved(case: Case) -> list[str]:
     advice = []
     if paths := case.usable_weights:
         more = f" and {len(paths) - _MOST_PATHS} more" if paths[_MOST_PATHS:] else ""
-        advice.append(
-            f"The weights of the unfinished save are whole and usable: {', '.join(paths[:_MOST_PATHS])}{more}."
-        )
+        steps = _STEP_IN_PATH.findall(paths[0])
+        which = f"The step-{int(steps[-1])} weights" if steps else "The weights"
+        advice.append(f"{which} of the unfinished save are whole and usable: {', '.join(paths[:_MOST_PATHS])}{more}.")
+        if re.search(r"/global_step\d+$", paths[0]):
+            advice[-1] += " DeepSpeed's zero_to_fp32.py joins them into one file."
     if case.has_checkpoint is False and (case.reading.position or case.reading.step):
         advice.append("There is no whole checkpoint, so a restart begins at step 0.")
     return advice

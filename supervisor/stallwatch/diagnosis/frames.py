@@ -67,7 +67,7 @@ def place(frame: Frame) -> str:
 
 def reads_input(frames: Sequence[Frame]) -> bool:
     return any(
-        _INPUT.search(frame.function.lower())
+        _INPUT.search(frame.function.lower()) or _INPUT.search(name_of(frame))
         if is_user(frame)
         else _INPUT_FILE.search(frame.file) or name_of(frame) == "_next_batch"
         for frame in frames

@@ -61,6 +61,8 @@ def explain_clue(root: Clue, log: str) -> Diagnosis:
     witness = root.cause in ("collective-timeout", "rendezvous", *_ENDINGS) or root.weight == Weight.ECHO
     blamed = not witness and (rank is not None or frame is not None)
     where = (f" on rank {rank}" if blamed and rank is not None else "") + (f" at {place(frame)}" if frame else "")
+    if witness and frame:
+        where = f" (noticed{where}" + ("" if rank is None else f" by rank {rank}") + ")"
     torn_load = root.cause == "torn-checkpoint" and not saves(root.frames) and "exists" not in root.text
     return Diagnosis(
         cause=root.cause,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from stallwatch.diagnosis.advice import CAUSES
 from stallwatch.diagnosis.endings import is_leaving
 from stallwatch.diagnosis.findings import Diagnosis, Remedy
 from stallwatch.diagnosis.frames import evaluates, loads_checkpoint, name_of, reads_input, saves
@@ -55,7 +56,8 @@ def straggler(scene: Scene) -> Diagnosis | None:
         in_workers = [culprit for culprit in culprits_of(stuck) if culprit.rank in ranks and culprit.file]
         named = {culprit.rank for culprit in in_workers}
         culprits = in_workers + [culprit for culprit in culprits_of(fed) if culprit.rank not in named]
-        return conclude("input-stall", summary + (f"; {told(stuck, most=1)}" if stuck else ""), culprits)
+        advice = CAUSES["input-stall"].advice[: None if ranks else 1]  # the rest is about loader workers
+        return conclude("input-stall", summary + (f"; {told(stuck, most=1)}" if stuck else ""), culprits, advice)
     if any(side.waits("rendezvous") for side in scene.sides):
         return conclude("rendezvous", summary, culprits_of(blamed))
     return conclude("unknown", summary, culprits_of(blamed), [_straggler_advice(scene, blamed)])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import permutations, takewhile
 
 from stallwatch.diagnosis.findings import Case, Culprit, StackGroup
-from stallwatch.diagnosis.frames import is_user, name_of, place, reads_input, saves, user_frame
+from stallwatch.diagnosis.frames import evaluates, is_user, name_of, place, reads_input, saves, user_frame
 from stallwatch.diagnosis.waits import Wait, is_logger, settled, wait_in, wait_of
 from stallwatch.diagnosis.wording import culprit_at, digest, rank_list
 from stallwatch.probes.snapshot import Collective, Departure, Frame, Process
@@ -16,6 +16,7 @@ MOST_CULPRITS = 16
 PEER_WAITS = ("collective", "rendezvous", "cuda-sync", "maybe-sync")
 # Too ambiguous to kill a busy rank for; but the judge has already found this one idle.
 _OWN_EXCHANGE = re.compile(r"_*(?:(recv|receive)(?:_\w+)?|(send|gather|broadcast|reduce|scatter))")
+_WRAPPER = re.compile(r"wrap|decorat|^<|^_*(?:call|inner|func|fn)\w*$")
 _DOING = {
     "lock": "on a lock",
     "loader": "for a batch",
@@ -46,6 +47,7 @@ class Side:
     workers: bool
     members: list[Member] = field(default_factory=list)
     caller: Frame | None = None  # where it differs from the other sides that stand at the same line
+    within: str = ""  # the same, where all of the user's own frames agree: "in an evaluation"
 
     @property
     def ranks(self) -> list[int]:
@@ -84,6 +86,8 @@ class Side:
             return "burns CPU"
         if self.wait and self.wait.kind != "maybe-sync":
             kind = self.wait.kind
+            if self.wait.name == "a queue":
+                return "waits on a queue"
             return "sleeps" if kind == "sleep" else f"waits {_DOING.get(kind, f'in {self.wait.name}')}"
         if self.state == "D":
             return "is blocked in the kernel"
@@ -101,7 +105,7 @@ class Side:
         where = f"at {place(frame)}" if frame else ""
         if frame and frame.function != "<module>":
             where += f" ({name_of(frame)}, from {place(self.caller)})" if self.caller else f" ({name_of(frame)})"
-        return " ".join(filter(None, (who, verb, rest, where)))
+        return " ".join(filter(None, (who, verb, rest, self.within, where)))
 
     def culprits(self, most: int = MOST_CULPRITS) -> list[Culprit]:
         hosts = {member.rank: member.host for member in self.members}
@@ -196,7 +200,7 @@ def _sides(members: Sequence[Member], case: Case, workers: bool) -> list[Side]:
         process = member.process
         pending = min((c for c in process.collectives if not c.finished), key=lambda c: c.sequence, default=None)
         key = (
-            tuple((frame.file, frame.line) for thread in process.threads for frame in thread.frames),
+            tuple((f.file, f.line, f.function) for thread in process.threads for f in thread.frames),
             tuple(process.native_frames),
             (process.state, process.wait_channel, process.reading_stdin, process.script_end, bool(process.lock)),
             process.pid in busy_pids,
@@ -220,6 +224,18 @@ def _tell_apart(sides: Sequence[Side]) -> None:
         if own[side][:1] == own[other][:1]:
             differing = (mine for mine, theirs in zip(own[side], own[other], strict=False) if mine != theirs)
             side.caller = side.caller or next(differing, None)
+        if own[side] == own[other] and not side.workers:
+            side.within = side.within or _within(side.frames, other.frames)
+
+
+def _within(frames: Sequence[Frame], others: Sequence[Frame]) -> str:
+    """Under a trainer, every rank stands at `trainer.train()`, and only the library's frames tell them apart."""
+    for told_by, words in ((saves, "during a save"), (evaluates, "during an evaluation")):
+        if told_by(frames) and not told_by(others):
+            return words
+    theirs = set(map(name_of, others))
+    names = [name for name in map(name_of, reversed(frames[1:])) if name not in theirs]
+    return next((f"under {name}" for name in names if not _WRAPPER.search(name)), "")
 
 
 def _side_of(process: Process, busy: bool, workers: bool) -> Side:

@@ -48,7 +48,8 @@ SIGNATURES = (
          r"\[errno 12\]|cannot allocate memory \(12\)|os error 12\)"),
     _row("preempted", Weight.ROOT,
          r"due to (?:preemption|job requeue|node failure)|term_(?:preempt|requeue)",
-         r"(?<!not )\bpreempted\b(?! by preemptionmode)|preemptionbyscheduler|terminationbykubelet|evictionbyeviction",
+         r"(?<!not )(?<!be )\bpreempted\b(?! by preemptionmode)",
+         r"preemptionbyscheduler|terminationbykubelet|evictionbyeviction",
          r"preemption (?:notice|signal|event)~(?:received|detected)|(?:received|detected|got)~preemption",
          r"spot~(?:interrupt|terminat|reclaim|evict)|imminent node shutdown|taintmanagereviction",
          r"maintenance event"),
@@ -75,7 +76,7 @@ SIGNATURES = (
          r"contained ecc",
          r"\bxid\b(?: \([^)]*\))?[:= ]+(?!(?:13|31|43|45)\b)[1-9]\d*|\bsxid\b|fallen off the bus|gpu.is.lost",
          r"unable to determine the device handle|gpu (?:hang|reset|requires reset)|hw exception|row remap\w* fail",
-         r"amdgpu~(?:ring \S+ timeout|ras |uncorrectable)|nvlink~(?:error|fatal)|or a hardware error",
+         r"amdgpu~(?:ring \S+ timeout|ras |uncorrectable)|nv(?:link|switch)~(?:error|fatal)|or a hardware error",
          r"device.lost|launch timed out|tpu~(?:unhealthy|hardware (?:error|failure))|gsp~timeout"),
     _row("gpu-fault", Weight.SYMPTOM,
          r"unspecified launch failure|cuda_error_(?:launch_failed|unknown|system_not_ready)",
@@ -85,19 +86,21 @@ SIGNATURES = (
     _row("disk-full", Weight.ROOT,
          r"no space left on device|disk quota exceeded|\b(?:enospc|edquot)\b|\[errno (?:28|122)\]|disk (?:is )?full",
          r"pytorchstreamwriter failed writing|unexpected pos \d+ vs|not enough (?:free )?(?:disk )?space|storagefull",
-         r"basic_ios::clear: iostream error|oserror: \d+ requested and \d+ written",
+         r"\[errno 27\]|basic_ios::clear: iostream error|oserror: \d+ requested and \d+ written",
          r"(?:storage|project|inode|block|filesystem) quota~exceeded|read-only file system~(?:checkpoint|ckpt)"),
     _row("port-in-use", Weight.ROOT,
-         r"address already in use|eaddrinuse|port~(?:already (?:in use|allocated|taken)|is in use)",
+         r"address already in use|\[errno 98\]|eaddrinuse|port~(?:already (?:in use|allocated|taken)|is in use)",
          r"failed to (?:bind|listen on)|could not start grpc server|failed to add port to server"),
     _row("stale-lock", Weight.ROOT,
          r"file lock~could not be acquired|filelock[\w.]*timeout|stale (?:file )?lock",
          rf"{_TIMEOUT}~(?:acquir|waiting for)~\block|(?:could not|unable to|failed to) (?:acquire|obtain)~\block"),
     _row("stale-lock", Weight.SYMPTOM, r'file_baton\.py", line \d+ in wait',
+         r"another process must be compiling",
          r"(?:waited|waiting) (?:for|on|to acquire)~(?:lock ?file|file lock|[./]lock\b)"),
     _row("extension-build", Weight.ROOT,
          r"error (?:building|compiling objects for) extension|ninja: (?:build stopped|error)|ninja is required",
-         r"\['ninja'|nvcc fatal|unable to jit load|cudamismatchexception|cuda_home~(?:not set|does not exist)",
+         r"\['ninja'|ninja build failed|nvcc fatal|unable to jit load",
+         r"cudamismatchexception|cuda_home~(?:not set|does not exist)",
          r"(?:torch_extensions|/build)/~\.so\b~(?:cannot open|undefined symbol|too short|invalid elf|not found)",
          r"not found \(required by \S{0,300}torch_extensions",
          r"\.so: undefined symbol|cppcompileerror|invalidcxxcompiler|failed to find c compiler|ptxas (?:fatal|error)",
@@ -121,7 +124,7 @@ SIGNATURES = (
     _row("nan-loss", Weight.ROOT,
          r"loss scale~(?:at|below|reached)~minimum|minimum loss scale|returned nan values|tensor had (?:nan|inf)",
          r"tensor contains either `inf`|floatingpointerror|nanlossduringtraining|model diverged",
-         r"invalid loss, terminating",
+         r"invalid loss, terminating|of distribution~satisfy the constraint real\(\)",
          rf"(?:loss|grad\w*|norm)\b~\b(?:is|was|became|becomes?|are|contains?|went) {_NOT_FINITE}",
          rf"(?:found|detected|encountered|got) (?:an? )?{_NOT_FINITE}~(?:loss|grad)",
          rf"{_NOT_FINITE} (?:\w+ )?(?:loss|grad\w*)\w* (?:detected|encountered|found|at|in|on)\b",
@@ -129,7 +132,7 @@ SIGNATURES = (
     _row("user-error", Weight.ROOT,
          r"assertion `~failed|device-side assert triggered|: error: (?:unrecognized|the following|argument)",
          r"can't open file '|: no module named|: command not found|duplicate gpu detected|error: no such option",
-         r"\b40[134] client error|repositorynotfound|gatedrepo|weights only load failed"),
+         r"flags parsing error|\b40[134] client error|repositorynotfound|gatedrepo|weights only load failed"),
     _row("user-error", Weight.SYMPTOM, r"illegal memory access|illegal_address|memory access fault by gpu"),
     _row("rank-divergence", Weight.ROOT, r"detected mismatch between collectives|op\.preamble\.length <= op\.nbytes"),
     _row("network", Weight.ROOT,
@@ -145,7 +148,7 @@ SIGNATURES = (
          rf"(?:coordinat\w+|registertask|placement group|worker group)~(?:{_TIMEOUT}|failed to connect)",
          rf"{_TIMEOUT}~(?:coordinat|registertask|init_barrier|ptxla_init|to register|workers to start|::connect)",
          r"coordinationservice/registertask|retrieving nccluniqueid~timeout|(?:pmix?|mpi)_init~(?:fail|error)",
-         r"error~in mpi_init",
+         r"error~in mpi_init|bootstrap~no socket interface|barrier~waitforalltasks",
          r"not all \w+ (?:joined|connected)"),
     _row("collective-timeout", Weight.SYMPTOM,
          r"collective (?:operation )?timeout|watchdog~(?:got stuck|timeout)|monitoredbarrier",
@@ -165,7 +168,7 @@ SIGNATURES = (
          r"stale file handle|transport endpoint|chunkedencodingerror|remoteprotocolerror|httpx\w*\.connecterror"),
     _row("host-oom", Weight.SYMPTOM,
          r"(?:exit ?code|return ?code|exit status|(?:exited|terminated) with(?: code)?)\W{0,4}(?:(?<=-)9|137)\b",
-         r"(?:by|on|with|signal:?) (?:signal:? )?(?:killed|sigkill|9\b)|signal 9\b|signals\.sigkill",
+         r"(?:by|on|with|signal:?) (?:signal:? )?(?:killed|sigkill|9\b)|signal 9\b|signals\.sigkill|sigkill\(-9\)",
          r"(?:^|\d +|task \d+: )killed(?:$|  | python)"),
     _row("network", Weight.ECHO, r"nccl(?:remote|system)error|net/socket|socketstartconnect|connection refused"),
     _row("dead-rank", Weight.SYMPTOM,
@@ -182,7 +185,7 @@ SIGNATURES = (
          r"(?:exited|terminated) with (?:exit )?(?:code|status) -?[1-9]",
          r"process(?:raised|exited)exception|signalexception|death signal|returned non-zero exit status|mpi_abort",
          r"\*\*\* (?:job|step)~cancelled|core dumped|terminate called|fatal python error|non-zero (?:exit code|status)",
-         r"keyboardinterrupt|trainingfailederror|died with <signal"),
+         r"terminating (?:due to|with) uncaught|keyboardinterrupt|trainingfailederror|died with <signal"),
 )
 # fmt: on
 
@@ -193,7 +196,7 @@ SUSPECT = re.compile(
     r"|compl|finish|partial|exist|in use|stale|reused|hang|reset|down|died|terminat|interrupt|ninja|undefined|ecc|pipe"
     r"|illegal|stall|stuck|wall|deadline|term_|pressure|expired|diverged|minimum|unexpected|wait|ib |ofi|unhealthy"
     r"|bus|resource|unavail|maintenance|requeue|duplicate|unsupported|dumped|\b(?:5\d\d|429) [a-z]|closed|assert|shm"
-    r"|registertask|requested and"
+    r"|registertask|requested and|compiling"
 )
 HARMLESS = re.compile(
     r"[nr]ccl info|^\W*(?:wandb|mlflow|comet|neptune|sentry)\b|(?:^|[\[|:-] ?|\d )debug\b[\]: ]"

@@ -11,8 +11,9 @@ from stallwatch.progress.words import METRIC, Name, topics_of, without_digits, w
 _MOST_WEIGHED = 4  # of the numbers on one line; weighing each against the whole line would take quadratic time
 _THINGS = re.compile(r"(?:example|sample|token|file|shard|row|record|doc|document|image|line|item|chunk|byte|frame)s")
 _MEASUREMENT = re.compile(r"(?i)[a-z)\]\"'][\s:=\[\"']{1,9}-?\d+\.\d")
+_DECIMAL = re.compile(r"\d\.\d")
 _TOTAL = re.compile(rf"(?i)(?:total|max)[_ ]?(?:step|iter)[a-z]{{0,6}}[\"']?[:=] ?({INTEGER})")
-_INDEX = re.compile(rf"\[(?:(?P<epoch>\d{{1,6}}), +| *)(?P<value>{INTEGER})\]|^\s*(?P<bare>{INTEGER})[:,]?\s")
+_INDEX = re.compile(rf"(?:[\[(](?P<epoch>\d{{1,6}}), +|\[ *)(?P<value>{INTEGER})[\])]|^\s*(?P<bare>{INTEGER})[:,]?\s")
 _GAUGE = re.compile(r"(?i)(?:queue|util|usage|wait\b|pending|idle|retries|timeouts)[ _a-z]{0,8}[:= ]{1,3}\d")
 _STEP_RATE = re.compile(r"steps?/s|s/step")
 _SWITCH = re.compile(r"[=:] ?(?:True|False|None|true|false|null)\b")
@@ -33,7 +34,7 @@ def read_counts(text: str, has_loss: bool) -> list[Sighting]:
     epoch = next((number for number, name in named if name.claim == Claim.EPOCH), None)
     steps = [(number, name) for number, name in named if name.claim > Claim.EPOCH]
     fractions = [number for number in numbers if number.found["total"] and not number.name]
-    if fractions and (epoch or measured) and not any(name.plain or measured for _, name in steps):
+    if fractions and (epoch or measured) and not any(n.plain or (measured and not n.mentioned) for _, n in steps):
         steps = []
     if not epoch and measured and len(fractions) > 1 and _adjacent(fractions[1]):
         epoch = fractions.pop(0)
@@ -56,6 +57,9 @@ def read_counts(text: str, has_loss: bool) -> list[Sighting]:
             bracketed = any(number.gap.rstrip().endswith("[") for number, _ in steps)
             guess = sighting.claim <= Claim.BATCH or bracketed or epoch.total is not None
             sighting.per_epoch = guess and sighting.claim < Claim.OPTIMIZER_STEP
+        # `Epoch 4 | Steps: 64` gives the epoch's length, and only the epoch will move.
+        if epoch.name and epoch.name.plain and all(not s.sure and s.name.endswith("s") for s in sightings):
+            sightings = [*filter(None, [_named(text, epoch, epoch.name, numbers, has_loss, measured)]), *sightings]
     elif epoch and epoch.name and (coarse := _named(text, epoch, epoch.name, numbers, has_loss, measured)):
         finer = _unfamiliar(text, numbers) if coarse.role == "training" else None
         sightings = [coarse, finer] if finer else [coarse]
@@ -115,7 +119,8 @@ def _named(
     instruction = not measured and "training" not in later and _INSTRUCTION.match(after)
     if "saving" in later and (measured or instruction):
         return Sighting(name.text, value, total, "saving")
-    if (name.mentioned and not measured and name.plain) or (instruction and name.claim > Claim.EPOCH):
+    prose = name.mentioned and name.plain and not (has_loss or (measured and _DECIMAL.search(text)))
+    if prose or (instruction and name.claim > Claim.EPOCH):
         return Sighting(name.text, value, total, "work", sure=False)
     announced = role == "training" and name.plain and not after.startswith(",")
     sighting.sure = total is not None or has_loss or announced or _plainly_a_counter(text, number, name, after)

@@ -16,6 +16,7 @@ _NUMBER = re.compile(
     rf"(?:(?:\]|it)?(?: {{0,12}}/ {{0,12}}| of | out of )\[?(?P<total>{AMOUNT}|\?|None|Unknown|inf))?"
 )
 _UNIT = re.compile(r"(?: (?![A-Za-z]{1,12} ?[=:]))?([A-Za-z]{1,12}\b|%)(?P<per>/[A-Za-z])?")
+_NOUN = re.compile(r" ?([A-Za-z]{1,12}\b|%)(?P<per>/[A-Za-z])?")  # `after 42 updates: 2.41`
 _NOT_A_COUNT = frozenset(["%", "s", "ms", "us", "sec", "secs", "seconds", "m", "min", "minutes", "h", "hours", "x"])
 _SPAN = re.compile(r"(?i)\b(?:every|for|past|first|last|in|over|to) $")  # `every 500 steps`
 
@@ -45,7 +46,7 @@ def whole_numbers(text: str) -> list[Number]:
             continue
         is_size = value[-1] == "B" or ("." in value and value[-1].isdigit())
         name = None if is_size else name_before(gap)
-        after = _UNIT.match(text, end)
+        after = (_NOUN if gap.endswith("after ") else _UNIT).match(text, end)
         unit = after[1] if after and not after["per"] else ""
         # `41ms/step` is a rate, but in `step 5 ms/batch 41` the unit belongs to the next number.
         is_rate = after and after["per"] and not found["total"] and not (name and text[end] == " ")

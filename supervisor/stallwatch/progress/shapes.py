@@ -17,7 +17,7 @@ _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]?|\][^\x07\x1b]{0,300}
 _LAUNCHER = re.compile(
     r"(?: {0,4}(?P<task>\d{1,5}): (?=\D|\d{4}-)|\[(?:rank|default|pod/)[^\]]{0,80}\]:?"
     r"|\([\w.]{0,60} ?pid=[^)]{1,60}\) ?"
-    r"|\[\d+,\d+\]<std(?:out|err)>:|[\w.]{1,30}-[\w.-]{0,30}\d: ){1,3}"
+    r"|\[\d+,[\w:,-]{1,40}\]<std(?:out|err)>:|[\w.]{1,30}-[\w.-]{0,30}\d: ){1,3}"
 )
 # Dates, times and paths are full of digits, slashes and words that say nothing of the line.
 _DATE = re.compile(r"\d(?<![\w/.]\d)(?:\d{0,3}[-/]\d\d[-/]\d{2,4}(?![\d/])T?|\d/\d\d (?=\d\d:\d\d))")
@@ -28,6 +28,9 @@ _PATH = re.compile(
 _GLOG = re.compile(r"^[IWE]\d{4} [\d:.]{8,18} +\d+ [^\]]{1,200}\] ?")
 _RANK = re.compile(r"(?i)(?:rank|default|worker|pid)[ _=:]{0,2}(\d{1,8})")
 _GLUED = re.compile(r"(?i)(?=\d)(?:(?<=\bstep)|(?<=\biter)|(?<=\bepoch))")
+_PUNCTUATION = str.maketrans("\xa0\u202f\uff1a\uff0c\uff08\uff09\u2192", "  :,():")
+_WRAPPED = re.compile(r"\b(?:[Tt]ensor|[Aa]rray|np\.[a-z]{3,5}\d\d)\(([\w.+-]{1,24})(?:,[^()]{0,80})?\)")
+_FLOAT_STEP = re.compile(r"((?:global_|(?<![\w/]))step[\"']?[:=] ?)(\d{1,12}\.0+|\d\.\d{1,9}e\+0\d)(?![\w.])")
 _DIGIT = re.compile(r"\d")
 _FRACTIONAL_EPOCH = re.compile(r"epoch[\"']?[:=] ?[\"']?(\d{1,6}(?:\.\d{1,20})?(?:e-\d{1,2})?)")
 _HEADING = re.compile(
@@ -53,8 +56,9 @@ class Line(Struct):
 def read_line(raw: bytes, patterns: Sequence[re.Pattern[str]]) -> Line:
     text = raw.decode(errors="replace")
     nested = "\x1b[A" in text
-    text = _ESCAPE.sub("", text).replace("\xa0", " ")
+    text = _ESCAPE.sub("", text)
     line = Line([sighting for pattern in patterns if (sighting := _matched(pattern, text))])
+    text = _plainly(text if text.isascii() else text.translate(_PUNCTUATION))
     printer = _RANK.search(text, 0, 120)
     rank = int(printer[1]) if printer else None
     if (launcher := _LAUNCHER.match(text)) and not text[launcher.end() :].startswith("loss"):
@@ -71,6 +75,15 @@ def read_line(raw: bytes, patterns: Sequence[re.Pattern[str]]) -> Line:
     if not line.sightings or line.sightings[0].claim <= Claim.EPOCH:
         _read_the_rest(line, lowered)
     return line
+
+
+def _plainly(text: str) -> str:
+    """Undo what frameworks do to a number on its way to the log: `Array(42, dtype=int32)`, `42.0`, `step -> 42`."""
+    if "(" in text:
+        text = _WRAPPED.sub(r"\1", text)
+    if "step" in text and "loss" in text and "%|" not in text:  # a bar rounds what it shows beside its count
+        text = _FLOAT_STEP.sub(lambda found: f"{found[1]}{round(float(found[2]))}", text)
+    return text.replace(" -> ", ": ").replace(" => ", ": ")
 
 
 def _matched(pattern: re.Pattern[str], text: str) -> Sighting | None:
@@ -140,7 +153,7 @@ def _read_the_rest(line: Line, lowered: str) -> None:
     if len(cells) < 2 or line.sightings:
         return
     if "loss" in lowered and not any(map(_NUMERIC_CELL.fullmatch, cells)):
-        column = max(enumerate(cells[:2]), key=lambda cell: claim_of(cell[1]))
+        column = max(enumerate(cells[:3]), key=lambda cell: claim_of(cell[1]))
         line.column = column if claim_of(column[1]) else None
-    elif cells[0].isdecimal() and all(map(_NUMERIC_CELL.fullmatch, cells[1:])):
+    elif all(map(_NUMERIC_CELL.fullmatch, cells)):
         line.row = cells

@@ -26,6 +26,8 @@ def describe(counter: Counter) -> str:
     kind, _, label = counter.name.partition(":")
     if kind == "bar":
         return f"the progress bar '{label}'" if label else "the progress bar"
+    if counter.name == "column:first":
+        return "the first number on each line"
     if kind == "pattern":
         return f"the pattern {label}"
     if kind in ("count", "amount", "percentage"):

@@ -1,5 +1,6 @@
 """Learns, line by line, which of a job's counters is the training step."""
 
+import re
 from copy import copy
 
 from stallwatch.progress.counter import Counter
@@ -14,6 +15,7 @@ _MOST_COUNTERS = 48
 _MOST_TOTALS = 8
 _HEADING_LINES = 12  # a heading is often followed by a few settings, then by the bar
 _LEAD_TO_SUCCEED = 3
+_BARE_LOSS = re.compile(r"-?\d+\.\d{2,}(?:e-\d+)?|nan")
 _Key = tuple[str, int | None, str]
 
 
@@ -64,9 +66,8 @@ class Tracker:
     def see(self, line: Line) -> None:
         self._column = line.column or self._column
         sightings = line.sightings
-        if line.row and self._column and line.row[self._column[0]].isdecimal():
-            place, name = self._column
-            sightings = [Sighting(f"column:{name}", int(line.row[place]), claim=claim_of(name))]
+        if line.row:
+            sightings = self._read_row(line.row)
         advances = self._advances
         for sighting in sightings:
             self._see(sighting, line.loss is not None)
@@ -83,6 +84,18 @@ class Tracker:
             self._streak.see_loss(line.loss, None if alone else self._advances)
             if alone:
                 self._see_lone_loss(line, counted=self._advances > advances)
+
+    def _read_row(self, row: list[str]) -> list[Sighting]:
+        place, name = self._column or (0, "first")
+        if place >= len(row) or not row[place].isdecimal():
+            return []
+        seen = Sighting(f"column:{name}", int(row[place]), claim=claim_of(name))
+        if self._column:
+            return [seen]
+        # `print(i, loss)`. Nothing vouches for it, so it is followed only where there is nothing better.
+        seen.claim, seen.sure = Claim.MICRO_STEP, False
+        index_and_loss = len(row) == 2 and _BARE_LOSS.fullmatch(row[1])
+        return [seen] if index_and_loss and (self.step is None or self.step.name == seen.name) else []
 
     def _see(self, seen: Sighting, has_loss: bool) -> None:
         key = (seen.name, seen.total, "" if seen.role in ("training", "unlabelled") else seen.role)

@@ -24,7 +24,7 @@ _TOPICS: dict[Topic, str] = {
     r"|build(ing)?|built|link(ing)?|cach(ing|ed)|index(ing|ed)|scan(ning|ned)?|read(ing)?|resolving|copy(ing)?|copied"
     r"|install[a-z]*|resum[a-z]+|restor[a-z]+|skipping|forwarding|captur(e|ing)|quantiz[a-z]+|calibrat[a-z]+"
     r"|encod(ing|ed)|sampling|rollouts?|shuffl[a-z]+|initiali[sz][a-z]+|autotun[a-z]+|finding|receiving|transferred"
-    r"|launching",
+    r"|launching|computing|estimating|counting|hashing",
     "training": r"train|training|(fine|pre)(tun|train)[a-z]*|fit|fitting|optimi[sz]ing",
 }
 _TOPIC = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
@@ -49,14 +49,14 @@ _NOUNS = {
     **dict.fromkeys(["microstep", "microbatch", "substep"], Claim.MICRO_STEP),
     **dict.fromkeys(["epoch", "epochs", "ep", "episode", "episodes", "round", "generation"], Claim.EPOCH),
 }
-_SAME_THING = frozenset(["idx", "id", "index", "num", "no", "nr", "number", "count"])
+_SAME_THING = frozenset(["idx", "id", "index", "num", "no", "nr", "number", "count", "completed", "done", "taken"])
 _OPTIMIZER = frozenset(["global", "optimizer", "optim", "opt", "optimization", "update", "gradient"])
 _MICRO = frozenset(["micro", "local", "inner", "sub", "mini"])
 _PLAIN = frozenset(["train", "training", "trainer", "current", "cur", "curr", "completed"])
 _SETTING = re.compile(
     r"max|maximum|min|warmup|warm|decay|save|logging|log|accumulation|accum|acc|every|per|start|starting|begin|end"
-    r"|stop|initial|init|first|last|best|resume|skipped|nan|profile|interval|size|target|final|limit|remaining|lr"
-    r"|time|timing|ms|s|sec|tokens|samples|avg|average|checkpoint|checkpointing|next|previous|expected|of|patience"
+    r"|stop|initial|init|first|last|latest|best|resume|skipped|nan|profile|interval|size|target|final|limit|remaining|lr"
+    r"|time|timing|fps|ms|s|sec|tokens|samples|avg|average|checkpoint|checkpointing|next|previous|expected|of|patience"
 )
 # `starting step 5` is a step and `start_step: 5` a setting; `12 ms step 5` has only a unit before it.
 _HARMLESS_BEFORE = frozenset(["start", "starting", "begin", "end", "log", "ms", "s", "sec", "of", "tokens", "samples"])
