@@ -16,6 +16,7 @@ DAY = 24 * 3600.0
 LONGEST_BACKOFF = 300.0
 REBUILD = "a fresh build of the extension"
 PRIVATE_CACHE = "a private extension cache"
+_FEW_STEPS = 10
 
 
 class Failure(Struct):
@@ -67,7 +68,9 @@ def decide(failure: Failure, run: Run, policy: Policy) -> Decision:
         return instead("stop", "its work was done before it failed, so it is not run again")
     if rule and rule.do in ("notify", "stop", "requeue"):
         if rule.do != "requeue" or not (limit := _limit_reached(failure, run, policy, streak, None)):
-            return instead(rule.do, f"{by} says so" if index is not None else _why_hopeless(failure, rule))
+            if index is None:
+                return instead(rule.do, _why_hopeless(failure, rule), deterministic=rule.when.repeats > 1)
+            return instead(rule.do, f"{by} says so")
         return instead("stop", *limit)
     if not failure.can_restart:
         return instead("stop", "no command was given to restart it with")
@@ -111,19 +114,48 @@ def _streak(failure: Failure, run: Run) -> Sequence[Incident]:
     """The failures in a row before this one that it has not got past. Replayed steps are not new progress."""
     earlier = [each for each in run.incidents if each.kind != "request" and each.action != "notify"]
     streak = earlier[-earlier[-1].repeats :] if earlier else []
-    if not streak or (failure.position is None and failure.ran_unseen):
-        return []
-    furthest = max(each.position or 0 for each in streak)
-    if (failure.checkpoint_step or 0) > max(each.checkpoint_step or 0 for each in streak):
-        return []
+    return [] if not streak or _saved_more(failure, streak) or _came_further(failure, streak) else streak
+
+
+def _saved_more(failure: Failure, streak: Sequence[Incident]) -> bool:
+    step, furthest = failure.checkpoint_step, max(each.checkpoint_step or 0 for each in streak)
+    if (step or 0) > furthest:
+        return True
+    if (failure.checkpoint_time or 0) <= max(each.checkpoint_time or 0 for each in streak) or step == furthest:
+        return False
+    # A newer checkpoint with no number, or a lower one: last.pt, or a second stage that counts from 0 again.
     if failure.position is None or failure.position_is_relative:
-        saved = (failure.checkpoint_time or 0) > max(each.checkpoint_time or 0 for each in streak)
-        # With no checkpoint in sight the job may still resume by itself, so only the very same count is a repeat.
-        if (saved and failure.checkpoint_step is None) or (
-            failure.position and failure.position != furthest and not failure.resumed
-        ):
-            return []
-    return [] if (failure.position or 0) > furthest and not failure.position_is_relative else streak
+        return step is None or failure.resumed
+    return failure.resumed and not any(_is_near(failure.position, each.position or 0) for each in streak)
+
+
+def _came_further(failure: Failure, streak: Sequence[Incident]) -> bool:
+    position, furthest = failure.position, max(each.position or 0 for each in streak)
+    # With no checkpoint in sight the job may still resume by itself, and then only the same count shows a repeat.
+    if position is None:
+        return failure.ran_unseen and not failure.resumed
+    if failure.position_is_relative:
+        return not failure.resumed and not _is_near(position, furthest)
+    known_place = failure.diagnosis.recurs and _same_stacks(failure, streak) and _is_near(position, furthest)
+    return position > furthest and not known_place
+
+
+def _is_near(position: int, other: int) -> bool:
+    """A bar, and the hook, skip steps that come fast, so one place does not always read the same."""
+    return abs(position - other) <= other // 50
+
+
+def _same_stacks(failure: Failure, streak: Sequence[Incident]) -> bool:
+    mark = failure.diagnosis.fingerprint
+    return bool(streak and mark and mark == streak[-1].fingerprint)
+
+
+def _may_be_chance(failure: Failure, before: Incident) -> bool:
+    """Any bad link stops the ranks in the same collective, so stacks alone do not make two such hangs one."""
+    if not failure.diagnosis.transient or failure.position is None or before.position is None:
+        return False
+    replayed = before.position - (0 if failure.position_is_relative else before.checkpoint_step or 0)
+    return before.position - failure.position > max(_FEW_STEPS, replayed // 10)
 
 
 def _first_match(failure: Failure, run: Run, policy: Policy, stuck: int) -> tuple[int | None, Rule | None]:
@@ -141,8 +173,11 @@ def _first_match(failure: Failure, run: Run, policy: Policy, stuck: int) -> tupl
         when, is_default = rule.when, index >= len(policy.rules)
         # The defaults give up only on a job that gets nowhere: a month-long one may meet the same fault twice.
         repeats = min(in_a_row, stuck) if is_default else in_a_row
+        # A rule for any failure at all is not meant for a job that still advances, or that has finished.
+        must_name = warning or cause == "exit-hang" or (failure.work_done and not (when.exit_status or when.log))
         if (
-            (cause in when.cause and cause != "unknown" if warning else not when.cause or cause in when.cause)
+            (cause in when.cause if when.cause else not must_name)
+            and not (warning and cause == "unknown")
             and (not when.exit_status or failure.exit_status in when.exit_status)
             and (not when.phase or failure.phase in when.phase)
             and (when.log is None or re.search(when.log, failure.log, re.MULTILINE))
@@ -194,9 +229,11 @@ def _limit_reached(
     limits, diagnosis, repeats = policy.restart, failure.diagnosis, len(streak) + 1
     furthest = max(each or 0 for each in [failure.position, *(each.position for each in streak)])
     where = f"at or before step {furthest}" if furthest else "before its first step"
+    if not furthest and failure.ran_unseen:
+        where = "with no new checkpoint"
     if repeats >= limits.same_step and not (remedy and limits.same_step > 1):
         return f"it has failed {repeats} times in a row {where} (restart.same_step)", repeats > 1
-    same_stacks = streak and diagnosis.fingerprint and diagnosis.fingerprint == streak[-1].fingerprint
+    same_stacks = _same_stacks(failure, streak) and not _may_be_chance(failure, streak[-1])
     if not patient and failure.kind == "stall" and same_stacks and repeats >= limits.same_step - 1:
         return f"it has hung {repeats} times in a row {where}, with the same stacks, and no remedy is left", True
     if not patient and diagnosis.recurs and failure.replay_seconds > limits.replay:
