@@ -5,11 +5,14 @@ Rank 0 alone asks for a sum over the sharded weights, while rank 1 goes on to th
 
 import sys
 
+import deepspeed  # noqa: F401
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from report_common import samples, settings, tiny_model
 from transformers import Trainer
 
+# This takes minutes to compile, and has no part in the hang.
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 # Without a GPU, Accelerate takes a DeepSpeed job for a single process.
 PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
 

@@ -4,11 +4,14 @@ The first stage's source of data runs dry and blocks. The script prints only `i,
 """
 
 import queue
+import sys
 
 import deepspeed
 import torch
 from deepspeed.pipe import PipelineModule
 
+# This takes minutes to compile, and has no part in the hang.
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 deepspeed.init_distributed("gloo")
 model = PipelineModule([torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)], num_stages=2, loss_fn=torch.nn.MSELoss())
 config = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 4, "steps_per_print": 10**6}
