@@ -150,6 +150,8 @@ class Assessment:
         reading, snapshots = self._watch.trail.reading, self._case.snapshots
         endings: dict[int | None, str | None] = {gone.rank: gone.how for node in snapshots for gone in node.departures}
         endings |= {rank.rank: rank.script_end for node in snapshots for rank in node.ranks}
+        if not endings:  # the job was too brief to be looked at
+            endings = {-pid: how for pid, how in self._watch.trail.script_ends.items()}
         if not self._watch.trail.signs.stepped or not endings or "error" in endings.values():
             return False
         at_end = bool(reading.total) and not reading.resets and reading.step == reading.total

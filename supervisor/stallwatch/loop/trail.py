@@ -10,6 +10,7 @@ from stallwatch.progress.signs import Signs
 from stallwatch.runtimes.interface import Update
 
 _KEPT_BYTES = 256 << 10
+_FIRST_SCRIPTS = 64
 _PAUSE_SECONDS = 6.0  # a pause is announced again and again, so one whose process has died lapses
 
 
@@ -21,6 +22,7 @@ class Trail:
         self._tail = bytearray()
         self._cut = False
         self._channel = 0
+        self.script_ends: dict[int, str | None] = {}  # by pid, of the attempt's first Python processes
         self._pauses: dict[int, float] = {}
 
     @property
@@ -74,5 +76,9 @@ class Trail:
             self._pauses[event.pid] = time.monotonic()
         elif event.event == "unpause":
             self._pauses.pop(event.pid, None)
-        elif event.event == "goodbye" and event.step:
-            self.signs.optimizer_steps = max(self.signs.optimizer_steps, event.step)
+        elif event.event == "hello" and len(self.script_ends) < _FIRST_SCRIPTS:
+            self.script_ends[event.pid] = None
+        elif event.event == "goodbye":
+            self.signs.optimizer_steps = max(self.signs.optimizer_steps, event.step or 0)
+            if event.pid in self.script_ends:
+                self.script_ends[event.pid] = event.how

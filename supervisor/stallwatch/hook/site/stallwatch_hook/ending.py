@@ -6,19 +6,21 @@ import atexit
 import os
 import sys
 
-from . import channel, frames, optimizers, ranks
+from . import channel, frames, imports, optimizers, ranks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import NoReturn
+    from typing import Any, NoReturn
 
 _script: FrameType | None = None  # the main thread's outermost frame
+_has_spoken = False
 _exit_code: object = ...  # what sys.exit was last given
 
 
 def install() -> None:
-    atexit.register(_at_exit)  # the first registered runs last
+    atexit.register(_at_last_exit)  # the first registered runs last
+    imports.after_import("threading", _speak_first)
     if sys.getprofile() is None:
         sys.setprofile(_catch_script)
     exit_softly, exit_at_once = sys.exit, os._exit
@@ -40,9 +42,14 @@ def install() -> None:
     sys.exit, os._exit = exit, _exit
 
 
+def _speak_first(threading: Any) -> None:
+    """The job's own exit handlers can abort. This one is registered after them all, so it runs before them."""
+    threading._register_atexit(atexit.register, _at_exit)
+
+
 def forget() -> None:
-    global _script
-    _script = None
+    global _script, _has_spoken
+    _script, _has_spoken = None, False
 
 
 def _catch_script(frame: FrameType, event: str, _: object) -> None:
@@ -92,10 +99,16 @@ def _say_goodbye(how: str, failed: dict[str, object] | None = None) -> None:
 
 
 def _at_exit() -> None:
+    global _has_spoken
     try:
-        end = script_end([]) or "unknown"
-        _say_goodbye(end, failure(end, 0))
+        if not _has_spoken:
+            _has_spoken = True
+            end = script_end([]) or "unknown"
+            _say_goodbye(end, failure(end, 0))
     except Exception:
         return
-    finally:
-        forget()  # the frame would keep the script's objects alive past their usual end
+
+
+def _at_last_exit() -> None:
+    _at_exit()
+    forget()  # the frame would keep the script's objects alive past their usual end
