@@ -25,14 +25,17 @@ TENSORS = 100  # in each shard
 # In a process of its own, without torch. VmHWM, because ru_maxrss would include this parent's.
 MEASURE = """
 import re, sys, time
+from stallwatch.checkpoints.scan import scan
 from stallwatch.checkpoints.select import choose
 from stallwatch.policy.model import Checkpoints
 began = time.perf_counter()
-chosen = choose([sys.argv[1]], Checkpoints(), since=0, act=False).checkpoint
-seconds = time.perf_counter() - began
-assert chosen and chosen.whole, chosen
+chosen = choose([sys.argv[1]], Checkpoints(), since=0).checkpoint
+middle = time.perf_counter()
+found = scan(sys.argv[1])
+ended = time.perf_counter()
+assert chosen.path == found[-1].path and all(one.whole for one in found), found
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-print(f"{seconds:6.2f} s {peak / 1024:5.0f} MiB")
+print(f"choose {middle - began:5.2f} s   list {ended - middle:5.2f} s {peak / 1024:5.0f} MiB")
 """
 
 
@@ -88,14 +91,33 @@ def dcp_shards(root: Path) -> None:
     (folder / ".metadata").write_bytes(pickle.dumps(Metadata(tensors, storage_data=storage)))
 
 
-def five_hundred_checkpoints(root: Path) -> None:
-    for step in range(1, 501):
-        trainer_folder(root, step, 2)
+def hundred_checkpoints(root: Path) -> None:
+    for step in range(1, 101):
+        trainer_folder(root, step, 4)
+
+
+def thousand_checkpoints(root: Path) -> None:
+    for step in range(1, 1001):
+        trainer_folder(root, step, 4)
+
+
+def ten_thousand_files(root: Path) -> None:
+    for step in range(1, 10_001):
+        torch.save({"model": torch.ones(1), "step": step}, root / f"ckpt_{step}.pt")
+
+
+def drop_from_cache(root: Path) -> None:
+    os.sync()
+    for path in filter(Path.is_file, root.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 if __name__ == "__main__":
-    for make in (safetensors_shards, deepspeed_shards, dcp_shards, five_hundred_checkpoints):
+    large = (safetensors_shards, deepspeed_shards, dcp_shards)
+    for make in (*large, hundred_checkpoints, thousand_checkpoints, ten_thousand_files):
         with tempfile.TemporaryDirectory() as root:
             make(Path(root))
+            drop_from_cache(Path(root))
             measured = subprocess.run([sys.executable, "-c", MEASURE, root], check=True, stdout=subprocess.PIPE)
             print(f"{make.__name__:26}{measured.stdout.decode().rstrip()}")

@@ -4,6 +4,8 @@ import io
 import json
 import os
 import pickle
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -76,6 +78,14 @@ def lightning_bytes(step):
 
 def cut(path, keep=0.5):
     os.truncate(path, int(path.stat().st_size * keep))
+
+
+def fuzz(folders, rounds):
+    """For each folder, how often each verdict came."""
+    command = [sys.executable, Path(__file__).with_name("fuzz.py"), str(rounds), *folders]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def set_times(path, when):

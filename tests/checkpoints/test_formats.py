@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import pickletools
-import random
 import tracemalloc
 import zipfile
 
@@ -44,19 +43,10 @@ def test_a_file_is_whole_at_its_full_length_and_at_no_other(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SAMPLES)
-def test_damaged_files_get_a_verdict_and_a_reason(tmp_path, name):
-    chance = random.Random(name)
-    verdicts = set()
-    for _ in range(1000):
-        data = bytearray(SAMPLES[name])
-        for _ in range(chance.randint(1, 4)):
-            at = chance.randrange(len(data))
-            data[at : at + chance.choice([0, 1, 1, 1, 4])] = chance.choice([chance.randbytes(1), b"\xff" * 4, b"\0"])
-        found = verdict(tmp_path, name, bytes(data), checksums=chance.random() < 0.5)
-        assert found.reason
-        verdicts.add(found.whole)
-    assert False in verdicts
+def test_damaged_files_get_a_verdict_and_a_reason_under_a_memory_cap(tmp_path):
+    for number, (name, data) in enumerate(SAMPLES.items()):
+        verdict(tmp_path / f"sample-{number}", name, data)
+    assert all(counts["false"] > 100 for counts in builders.fuzz(sorted(tmp_path.iterdir()), rounds=1000).values())
 
 
 @pytest.mark.parametrize("protocol", [2, 4])

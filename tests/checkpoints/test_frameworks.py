@@ -11,12 +11,15 @@ import pytest
 
 from stallwatch.checkpoints.scan import latest, scan
 from stallwatch.policy.model import Checkpoints
+from tests.checkpoints.builders import fuzz
 from tests.support import job_environment, torchrun, with_private_shm
 
 pytestmark = [pytest.mark.torch, pytest.mark.xdist_group("saved-checkpoints")]
 
 SAVERS = Path(__file__).parent / "savers"
+COMPOSER = Path(__file__).parents[1] / "resuming/jobs/with_composer.py"
 TRAINER_EXTRAS = ["config.json", "training_args.bin"]
+SPARE_INDEX = "*/ocdbt.process_0/manifest.ocdbt"  # Orbax loads the merged one above it
 ZERO_EXTRAS = [*TRAINER_EXTRAS, "model.safetensors"]
 
 # Each layout's format, and the files whose absence nothing inside the checkpoint shows.
@@ -38,8 +41,11 @@ LAYOUTS = {
     "accelerate-ddp": ("accelerate", ["scheduler.bin", "random_states_1.pkl"]),
     "dcp": ("dcp", []),
     "dcp-uncoordinated": ("dcp", []),
+    "torchtitan": ("dcp", []),
+    "torchtitan-files": ("torchtitan", ["metadata.pkl"]),
+    "composer": ("composer", []),
     "megatron": ("megatron", ["common.pt"]),
-    "orbax": ("orbax", ["_CHECKPOINT_METADATA", "*/d/*", "*/ocdbt.process_0/manifest.ocdbt"]),
+    "orbax": ("orbax", ["_CHECKPOINT_METADATA", SPARE_INDEX]),
     "lightning": ("lightning", []),
     "torch": ("torch", []),
     "legacy": ("torch", []),
@@ -48,8 +54,10 @@ LAYOUTS = {
 NOT_READ_ON_RESUME = ["README.md", "generation_config.json", "zero_to_*.py", "*commit_success.txt"]
 
 
-def run(command):
-    done = subprocess.run(command, env=job_environment(), capture_output=True, text=True, timeout=550)
+def run(command, cwd=None, **variables):
+    done = subprocess.run(
+        command, cwd=cwd, env=job_environment(**variables), capture_output=True, text=True, timeout=550
+    )
     assert done.returncode == 0, done.stderr[-4000:]
 
 
@@ -58,6 +66,8 @@ def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("saved")
     run([sys.executable, SAVERS / "one_process.py", root])
     run([sys.executable, SAVERS / "other_stacks.py", root])
+    composer = [sys.executable, COMPOSER, f"a={root / 'composer'}"]
+    run(composer, cwd=root, OPTIONS=json.dumps({"save_interval": "5ba", "max_duration": "10ba"}))
     run(with_private_shm(torchrun(SAVERS / "two_ranks.py", root)))
     return root
 
@@ -110,7 +120,7 @@ def test_a_lone_checkpoint_with_any_file_cut_short_is_rejected(saved, name, tmp_
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_checkpoint_with_any_file_missing_is_rejected(saved, name, alone, tmp_path):
     folder, newest = copy_with_newest(saved, name, tmp_path, alone)
-    unseen = LAYOUTS[name][1] if alone else ["*/d/*"]
+    unseen = LAYOUTS[name][1] if alone else [SPARE_INDEX]
     accepted = []
     for file in needed_files(newest):
         file.rename(tmp_path / "away")
@@ -119,6 +129,11 @@ def test_a_checkpoint_with_any_file_missing_is_rejected(saved, name, alone, tmp_
         (tmp_path / "away").rename(file)
     assert accepted == []
     assert is_accepted(folder, newest)
+
+
+def test_seeded_damage_to_any_file_gets_a_verdict_under_a_memory_cap(saved, tmp_path):
+    folders = [copy_with_newest(saved, name, tmp_path, alone=True)[0] for name in LAYOUTS]
+    assert all(counts["false"] for counts in fuzz(folders, rounds=60).values())
 
 
 def test_an_interrupted_torch_save_is_a_valid_zip_and_is_rejected(saved):

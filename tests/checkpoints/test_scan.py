@@ -170,6 +170,7 @@ def test_nemo_is_committed_when_its_marker_goes(tmp_path, sharded):
 def test_orbax_is_committed_by_a_rename_a_time_or_a_marker(tmp_path):
     stamped = json.dumps({"commit_timestamp_nsecs": 1})
     files = {"1/_CHECKPOINT_METADATA": stamped, "2/commit_success.txt": "", "3/_CHECKPOINT_METADATA": "{}"}
+    files["2/_CHECKPOINT_METADATA"] = "{}"
     write(tmp_path, files | {"4.orbax-checkpoint-tmp-77/_CHECKPOINT_METADATA": stamped})
     assert [(one.step, one.whole) for one in scan(str(tmp_path))] == [(1, True), (2, True), (3, False), (4, False)]
 
@@ -199,3 +200,17 @@ def test_a_command_that_gives_no_answer_condemns_nothing(tmp_path, monkeypatch, 
     [found] = scan(str(write(tmp_path, {"net-1.h5": "x"})), Checkpoints(glob="*.h5", command=command))
     assert found.whole is None
     assert "gave no verdict" in found.reason
+
+
+@pytest.mark.parametrize("name", ["ckpt_10.tmp", "tmp_step-10"])
+def test_a_folder_that_still_has_its_temporary_name_is_torn(tmp_path, name):
+    for folder in ("ckpt_5", name):
+        write(tmp_path / folder, {"model.pt": torch_bytes()})
+    assert [(one.step, one.whole) for one in scan(str(tmp_path))] == [(5, True), (10, False)]
+
+
+def test_weights_converted_in_place_later_are_not_missed_in_the_next_checkpoint(tmp_path):
+    set_times(write(tmp_path / "step-5", dcp_files()), 1e9)
+    write(tmp_path / "step-5", {"config.json": "{}", "model.safetensors": safetensors_bytes()})
+    write(tmp_path / "step-10", dcp_files())
+    assert [one.whole for one in scan(str(tmp_path))] == [True, True]

@@ -11,16 +11,16 @@ import pytest
 
 from tests.support import job_environment
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.xdist_group("hand-over")]
 
 JOBS = Path(__file__).parent / "jobs"
-TRAINER, LIGHTNING = JOBS / "with_trainer.py", JOBS / "with_lightning.py"
+TRAINER, LIGHTNING, COMPOSER = (JOBS / f"with_{name}.py" for name in ("trainer", "lightning", "composer"))
 VERSION_0 = "lightning_logs/version_0/checkpoints"
 
 
 @pytest.fixture(scope="module")
 def server():
-    modules = ["transformers.trainer_seq2seq", "lightning.pytorch", "pytorch_lightning", "torch.distributed.checkpoint"]
+    modules = ["transformers.trainer_seq2seq", "deepspeed", "lightning.pytorch", "pytorch_lightning", "bare_composer"]
     command = [sys.executable, JOBS / "fork_server.py", *modules]
     with subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=job_environment()) as process:
         yield process
@@ -73,9 +73,25 @@ def test_a_newer_checkpoint_that_the_script_found_elsewhere_is_kept(run):
     assert not run.events("resumed", "name")
 
 
-def test_it_is_handed_over_only_when_switched_on(run):
-    run.start(TRAINER, "a=out")
-    assert run.start(TRAINER, "a=out", checkpoint="out/checkpoint-4", STALLWATCH_AUTO_RESUME="0") == [0]
+@pytest.mark.parametrize(
+    ("script", "checkpoint"),
+    [(TRAINER, "checkpoint-4"), (LIGHTNING, "epoch=0-step=4.ckpt"), (COMPOSER, "ep0-ba4-rank0.pt")],
+    ids=["trainer", "lightning", "composer"],
+)
+def test_it_ends_on_an_unbroken_runs_weights_and_switched_off_says_that_it_starts_afresh(run, script, checkpoint):
+    options = {"OPTIONS": '{"save_overwrite": true}'} if script == COMPOSER else {}
+    run.start(script, "a=out")
+    [unbroken] = run.read("trainings")
+    assert run.start(script, "a=out", checkpoint=f"out/{checkpoint}") == [4]
+    assert run.read("trainings")[0]["weights"] == unbroken["weights"]
+    assert run.start(script, "a=out", checkpoint=f"out/{checkpoint}", STALLWATCH_AUTO_RESUME="0", **options) == [0]
+    assert run.events("from-scratch", "checkpoint") == [str(run.folder / "out" / checkpoint)]
+
+
+def test_a_script_that_resumes_by_itself_is_not_said_to_start_afresh(run):
+    run.start(TRAINER, "a=out", FAULT="a:5:die", status=1)
+    assert run.start(TRAINER, "a=out", checkpoint="out/checkpoint-4", STALLWATCH_AUTO_RESUME="0", GIVEN="[true]") == [4]
+    assert not run.events("from-scratch", "checkpoint")
 
 
 def test_only_the_trainer_whose_folder_it_is_in_gets_it(run):
@@ -127,7 +143,7 @@ def test_a_state_directory_that_cannot_be_written_does_not_stop_the_job(run):
 )
 def test_lightning_resumes_from_an_earlier_version_folder(run, variables):
     run.start(LIGHTNING, "a=", FAULT="a:5:die", status=2 if "OPTIONS" in variables else 1, **variables)
-    assert set(run.events("trainer", "directory")) == {str(run.folder / "lightning_logs")}
+    assert set(run.events("trainer", "directory")) == {str(run.folder / VERSION_0)}
     assert run.start(LIGHTNING, "a=", checkpoint=f"{VERSION_0}/epoch=0-step=4.ckpt", **variables) == [4]
 
 
@@ -153,6 +169,12 @@ def test_a_neighbours_version_folder_is_not_resumed_from(run):
     os.utime(run.folder / theirs)
     assert run.start(LIGHTNING, "a=", checkpoint=theirs) == [0]
     assert run.events("not-resumed", "reason") == ["another job wrote it"]
+
+
+def test_composers_autoresume_gives_way_to_an_earlier_checkpoint(run):
+    options = json.dumps({"autoresume": True, "run_name": "a"})
+    run.start(COMPOSER, "a=out", FAULT="a:9:die", status=1, OPTIONS=options)
+    assert run.start(COMPOSER, "a=out", checkpoint="out/ep0-ba4-rank0.pt", OPTIONS=options) == [4]
 
 
 def test_saves_are_announced_and_torch_is_otherwise_as_it_was(run):

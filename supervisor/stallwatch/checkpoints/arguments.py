@@ -1,5 +1,6 @@
 """Puts the checkpoint on the command line of a restarted job."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -21,6 +22,8 @@ _RESUMES = r"(?:\w+\.)*(?:resume(?:_from)?(?:_checkpoint|_ckpt)?(?:_path|_dir|_f
 _MAY_RESUME = r"(?:\w+\.)*(?:(?:load|restore)(?:_from)?(?:_checkpoint|_ckpt)?|checkpoint|ckpt)(?:_path|_file)?"
 _CARRIERS = r"set|o|opts?|options?|overrides?|cfg_options"
 _WEIGHT_FILE = r"\.(?:pt|pth|ckpt|bin|tar|safetensors)$"
+_VARIABLE = "STALLWATCH_CHECKPOINT"
+_LONGEST_SCRIPT = 1 << 20
 
 _Edits = dict[int, list[str]]  # what takes the place of the word at an index; at the length, what is appended
 
@@ -42,6 +45,16 @@ def mentions_resume(command: Sequence[str]) -> bool:
             if option.name == "load" and any(o.name == "save" and o.value == option.value for o in options(words)):
                 return True  # Megatron's way
     return False
+
+
+def reads_checkpoint_variable(command: Sequence[str], cwd: str) -> bool:
+    """Whether the command, or a script that it names, spells $STALLWATCH_CHECKPOINT. This opens files."""
+    for word in (word for words in innermost_commands(command) for word in words):
+        if word.endswith((".py", ".sh")) and os.path.isfile(path := os.path.join(cwd, word)):
+            with contextlib.suppress(OSError), open(path, "rb") as script:
+                if _VARIABLE.encode() in script.read(_LONGEST_SCRIPT):
+                    return True
+    return any(_VARIABLE in word for word in command)
 
 
 def _edits(words: Sequence[str], resume_args: Sequence[str], checkpoint: str) -> _Edits:

@@ -78,6 +78,13 @@ class Inspection:
         """Require one file for each rank, as in `require_each("rng_state_{}.pth", 8)`."""
         self.require(*map(template.format, range(min(numbers, len(self.files) + 1, _MAX_RANKS))))
 
+    def require_length(self, name: str, length: int) -> None:
+        """Require a file that has no header of its own, by what an index says of it."""
+        if name not in self.files:
+            self.faults.append(f"{name} is missing")
+        elif (size := self.files[name].st_size) < length:
+            self.faults.append(f"{name} is cut short: it has {size:,} bytes and needs {length:,}")
+
     def check(self, present: Iterable[str]) -> None:
         """Check files that nothing asks for by name, so that one of a foreign format does no harm."""
         for name in present:

@@ -9,6 +9,7 @@ TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".pickle", ".pth.tar",
 STATE_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
 
 TEMPORARY = re.compile(r"(^|/)(\.tmp\w*|\.nfs\w+|[^/]*\.(tmp|temp|part|partial|lock))$")
+UNFINISHED = re.compile(r"\d[-_.](tmp|temp|partial|incomplete)$")
 LATEST = re.compile(r"(?<![a-z])(last|latest|current|newest)(?![a-z])", re.I)
 FINISHED = re.compile(r"(?<![a-z])(final|export|exported|merged)(?![a-z])", re.I)
 WEIGHTS = re.compile(r"(pytorch_|adapter_|diffusion_pytorch_)?model(_fsdp)?([-_][-\w]*\d)?\.(safetensors|bin|pt|pth)")

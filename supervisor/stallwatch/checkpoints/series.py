@@ -16,7 +16,9 @@ _FAULTS_SHOWN = 3
 _WRITTEN_BY_FRAMEWORKS = re.compile(
     r"rng_state_\d+\.pth|scaler\.pt|scheduler\.pt|training_args\.bin|common\.pt|meta\.pt|model\.safetensors"
     r"|(pytorch_model_fsdp|optimizer)[^/]*(\.bin|/.*)|.*(_states\.pt|\.distcp|\.metadata)|mp_rank_.*"
+    r"|config\.json|_CHECKPOINT_METADATA"
 )
+_LATE_SECONDS = 30.0  # after the commit marker; other ranks' files may follow it by a little
 
 
 class Save:
@@ -141,6 +143,7 @@ class Series:
         for sibling in siblings[1:]:
             roles = set(map(names.series_of, save.lacks(sibling)))
             lacking = {name for name in lacking if names.series_of(name) in roles}
+        lacking -= _added_later(nearest.inspection)
         telling = sorted(name for name in lacking if _is_telling(name, save, len(siblings)))
         return [f"it lacks {name}, which {nearest.candidate.name} has" for name in telling]
 
@@ -151,6 +154,14 @@ def _whole_among(others: list[Save], save: Save, wanted: int) -> list[Save]:
         if len(found) < wanted and other.candidate.layout is save.candidate.layout and other.is_sound:
             found.append(other)
     return found
+
+
+def _added_later(inspection: Inspection) -> set[str]:
+    """As weights are that a script converts in place, under the names that a framework would give them."""
+    marker = inspection.files.get(inspection.marker or "")
+    return {
+        name for name, file in inspection.files.items() if marker and file.st_mtime > marker.st_mtime + _LATE_SECONDS
+    }
 
 
 def _is_telling(name: str, save: Save, siblings: int) -> bool:

@@ -22,22 +22,33 @@ def position_of_checkpoint(step: int | None, written: float, attempts: Sequence[
 class ResumeCheck:
     """Settles within an attempt's first steps. Killing a job that did resume is worse, so doubt settles it."""
 
-    def __init__(self, expected: int, before: Incident | None, first_logged: int, pace: Pace) -> None:
+    def __init__(self, expected: int | None, before: Incident | None, first_logged: int, pace: Pace) -> None:
+        """With no `expected` position, only a trainer's own word counts."""
         self.settled = False
+        self._trainers_word: str | None = None
         self._expected = expected
         self._before = before
         self._beginning = max(_FIRST_STEPS, 2 * first_logged)
         self._sees_optimizer, self._step_seconds = pace.sees_optimizer, pace.step_seconds
         self._first: tuple[float, int] | None = None
 
+    def trainer_starts_afresh(self, name: str, checkpoint: str) -> None:
+        self._trainers_word = f"the job's {name} trainer was given no checkpoint, though its folder holds {checkpoint}"
+
     def observe(self, reading: Reading, optimizer_steps: int, log: str, now: float) -> str | None:
         """The evidence, if the job has begun again."""
         position = reading.position
+        if self._trainers_word and not self.settled:
+            self.settled = True
+            return self._trainers_word
+        if self._expected is None:
+            self.settled |= bool(position or optimizer_steps)
+            return None
         if self.settled or not position:  # a resumed Trainer shows 0/N before it jumps
             return None
         self._first = self._first or (now, position)
         began, first = self._first
-        if first > self._beginning or position >= self._expected - 1 or not self._comparable(reading):
+        if first > self._beginning or position >= self._expected - 1 or not self._comparable(reading, self._expected):
             self.settled = True
             return None
         # A job that skips the batches it has already seen counts through them too: faster, and with no optimizer.
@@ -52,7 +63,7 @@ class ResumeCheck:
             return None
         return f"the job is training at step {position}, though its checkpoint is of step {self._expected}"
 
-    def _comparable(self, reading: Reading) -> bool:
+    def _comparable(self, reading: Reading, expected: int) -> bool:
         before = self._before
         if before and before.total != reading.total:  # it counts the steps that are left
             return False
@@ -62,4 +73,4 @@ class ResumeCheck:
         if reading.epoch is None or before is None:
             return False
         # Within the first epoch, a job may load its state and still count that epoch's batches from 0.
-        return self._expected >= (reading.total or 0) if per_epoch else (before.epoch or 0) > reading.epoch
+        return expected >= (reading.total or 0) if per_epoch else (before.epoch or 0) > reading.epoch

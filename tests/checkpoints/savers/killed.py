@@ -3,6 +3,7 @@
 Jobs are forks, so that the frameworks are imported once. Writes what happened to argv[1]/kills.json.
 """
 
+import gc
 import json
 import multiprocessing
 import random
@@ -10,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import deepspeed  # noqa: F401 - or Accelerate would import it anew in each fork
 import tiny
 import torch
 import torch.distributed.checkpoint as dcp
@@ -80,6 +82,7 @@ def kill_repeatedly(job, folder):
     return history
 
 
+gc.freeze()
 root = Path(sys.argv[1])
 results = {job.__name__: kill_repeatedly(job, root / job.__name__) for job in (trainer_job, torch_job, dcp_job)}
 (root / "kills.json").write_text(json.dumps(results))

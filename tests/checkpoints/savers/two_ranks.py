@@ -12,8 +12,12 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from accelerate.state import AcceleratorState
 from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
 from torch.distributed.fsdp import fully_shard
+from torch_checkpointing.metadata_manager import DefaultMetadataManager
+from torchtitan.components.checkpointer import CheckpointManager
+from torchtitan.components.checkpointer import torch_checkpointing as titan
 
 root = Path(sys.argv[1])
+deepspeed.comm.torch.build_shm_op = lambda: None  # it takes minutes to compile, and has no part in a save
 
 ddp = tiny.trainer(root / "trainer-ddp", ddp_backend="gloo")
 ddp.train()
@@ -27,6 +31,36 @@ optimizer.step()
 for step in (5, 10):
     dcp.save(model.state_dict(), checkpoint_id=root / "dcp" / f"step-{step}")
     dcp.save(model.state_dict(), checkpoint_id=root / "dcp-uncoordinated" / f"step-{step}", use_collectives=False)
+
+
+def gather_on_cpu(_manager, data, group):
+    gathered = [None] * dist.get_world_size(group)
+    dist.all_gather_object(gathered, data, group)
+    return dict(enumerate(gathered))
+
+
+# The second backend takes a GPU for granted in two places, neither of which writes a file.
+DefaultMetadataManager._all_gather_pickled_data = gather_on_cpu
+titan._async_save_config = titan._sync_save_config
+buffered = {"storage_config": titan.LocalFileSystemStorageConfig(use_direct_io=False)}
+for name, manager_class, options in [
+    ("torchtitan", CheckpointManager, {}),
+    ("torchtitan-files", titan.TorchCheckpointingManager, buffered),
+]:
+    for step in (5, 10):
+        manager = manager_class(
+            manager_class.Config(folder=name, interval=5, keep_latest_k=0),
+            model_parts=[model],
+            optimizers=optimizer,
+            lr_schedulers=torch.optim.lr_scheduler.StepLR(optimizer, 1),
+            ema=None,
+            extra_states={},
+            sd_adapter=None,
+            base_folder=str(root),
+            **options,
+        )
+        manager.save(step)
+        manager.close()
 
 # Accelerate runs FSDP only on an accelerator, so Trainer is made to call Accelerate's FSDP savers on a CPU model.
 for name, kind in {"trainer-fsdp": "SHARDED_STATE_DICT", "trainer-fsdp-full": "FULL_STATE_DICT"}.items():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 def fault(training, step):
     """FAULT=TRAINING:STEP:hang or :die."""
+    time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
     where, _, how = os.environ.get("FAULT", "").rpartition(":")
     if where == f"{training}:{step}" and not Path("faulted").exists():
         Path("faulted").touch()

@@ -1,5 +1,6 @@
 """Imports the frameworks once, under the trainers' hook, and runs each requested script in a fork."""
 
+import gc
 import json
 import os
 import runpy
@@ -20,6 +21,7 @@ def notify(event, **fields):
 trainers.install(imports.after_import, notify)
 for module in sys.argv[1:]:
     __import__(module)
+gc.freeze()  # Trainer collects garbage, which in each fork would copy every page
 
 for line in sys.stdin:
     request = json.loads(line)

@@ -4,7 +4,18 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from stallwatch.checkpoints.inspection import Inspection
-from stallwatch.checkpoints.layouts import accelerate, dcp, deepspeed, megatron, nemo, orbax, plain, trainer, weights
+from stallwatch.checkpoints.layouts import (
+    accelerate,
+    dcp,
+    deepspeed,
+    megatron,
+    nemo,
+    orbax,
+    plain,
+    torchtitan,
+    trainer,
+    weights,
+)
 
 
 class Layout(NamedTuple):
@@ -28,6 +39,7 @@ _BY_CONTENT: tuple[tuple[Callable[[str, Collection[str]], bool], Layout], ...] =
     (nemo.recognises, Layout("nemo", nemo.check)),
     (deepspeed.recognises, Layout("deepspeed", deepspeed.check)),
     (megatron.recognises, Layout("megatron", megatron.check)),
+    (torchtitan.recognises, Layout("torchtitan", torchtitan.check)),
     (dcp.recognises, Layout("dcp", dcp.check)),
 )
 

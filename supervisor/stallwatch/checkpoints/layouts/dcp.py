@@ -43,14 +43,7 @@ def check_parts(inspection: Inspection) -> None:
             indexes = [f"__{rank}.metadata" for rank in range(ranks)]
         for index in indexes:
             for shard, length in (inspection.read(os.path.join(folder, index), _shard_lengths) or {}).items():
-                _check_shard(inspection, os.path.join(folder, shard), length)
-
-
-def _check_shard(inspection: Inspection, shard: str, length: int) -> None:
-    if shard not in inspection.files:
-        inspection.faults.append(f"{shard} is missing")
-    elif (size := inspection.files[shard].st_size) < length:
-        inspection.faults.append(f"{shard} is cut short: it has {size:,} bytes and needs {length:,}")
+                inspection.require_length(os.path.join(folder, shard), length)
 
 
 def _shard_lengths(path: str) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Orbax. A save ends in a rename, or in commit_success.txt where a rename is not atomic."""
 
+import re
 from collections.abc import Collection
-from functools import partial
 
 from stallwatch.checkpoints.formats import ocdbt
 from stallwatch.checkpoints.inspection import Inspection
@@ -31,19 +31,16 @@ def check(inspection: Inspection) -> str:
     for name in inspection.matching(r"(.*/)?(_METADATA|_sharding|array_metadatas/process_\d+)"):
         inspection.json(name)
     _check_databases(inspection)
-    return "the save was committed and its indexes are whole"
+    return "the save was committed, and every file that its indexes list has its length"
 
 
 def _check_databases(inspection: Inspection) -> None:
-    check_file = partial(ocdbt.check, thorough=inspection.checksums)
+    """Each process writes a store of its own, and the one above them, which is what loads, refers to their files."""
     stores = {name.rpartition("ocdbt.process_")[0] for name in inspection.folders if "ocdbt.process_" in name}
+    inspection.counted.update(inspection.matching(r"(.*/)?d/[0-9a-f]{32}"))  # their names are random
     for store in sorted(stores):
         inspection.json(f"{store}_METADATA")
-        inspection.read(f"{store}manifest.ocdbt", check_file)
-    data = inspection.matching(r"(.*/)?d/[0-9a-f]{32}")
-    inspection.counted.update(data)  # their names are random
-    for name in data:
-        inspection.read(name, check_file)
-    for folder in sorted(inspection.folders):
-        if folder.rpartition("/")[2] == "d" and stores and not any(name.startswith(f"{folder}/") for name in data):
-            inspection.faults.append(f"the data in {folder} is missing")
+    own = inspection.matching(r"(.*/)?ocdbt\.process_\d+/" + re.escape(ocdbt.MANIFEST))
+    for store in sorted(stores) + [manifest.removesuffix(ocdbt.MANIFEST) for manifest in own]:
+        for name, length in (inspection.read(store + ocdbt.MANIFEST, ocdbt.needed_lengths) or {}).items():
+            inspection.require_length(store + name, length)

@@ -51,6 +51,8 @@ def check_files(inspection: Inspection) -> str:
 
 
 def check_folder(inspection: Inspection) -> str:
+    if names.UNFINISHED.search(inspection.name):
+        inspection.faults.append("it still has its temporary name: the save was never committed")
     if contents.check(inspection) and inspection.name.endswith(".ckpt"):
         inspection.format = "lightning"
     inspection.check(inspection.matching(r"[^/]*\.json"))

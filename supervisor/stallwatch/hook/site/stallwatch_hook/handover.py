@@ -30,23 +30,34 @@ class Training:
         self._own = os.path.realpath(folder)
         self._folder = os.path.dirname(os.path.dirname(self._own)) if versioned else self._own
 
-    def begin(self, notify: Callable[..., None], given: Any, has_format: Callable[[str], bool]) -> str | None:
-        """Announce the training. Return the checkpoint to use in place of what the script has `given`, if any."""
+    def begin(
+        self, notify: Callable[..., None], given: Any, has_format: Callable[[str], bool], continues: bool = False
+    ) -> str | None:
+        """Announce the training. Return the checkpoint to use in place of what the script has `given`, if any.
+
+        `continues`: the script has some other way not to begin at step 0.
+        """
         global _handed_over
         if self._remote:
             return None
-        notify("trainer", name=self._name, directory=self._folder, own_directory=self._own)
+        notify("trainer", name=self._name, directory=self._own)
         start = self._note_start()
         checkpoint = os.environ.get("STALLWATCH_CHECKPOINT", "").rstrip("/")
-        if not checkpoint or os.environ.get("STALLWATCH_AUTO_RESUME") != "1" or _handed_over:
+        if not checkpoint or _handed_over:
             return None
         if not (os.path.exists(checkpoint) and self._holds(checkpoint) and has_format(checkpoint)):
             return None
         refusal = self._refusal(checkpoint, start)
+        is_on = os.environ.get("STALLWATCH_AUTO_RESUME") == "1"
         if refusal:
-            notify("not-resumed", name=self._name, checkpoint=checkpoint, reason=refusal)
+            if is_on:
+                notify("not-resumed", name=self._name, checkpoint=checkpoint, reason=refusal)
             return None
         _handed_over = True
+        if not is_on:
+            if not (given or continues):
+                notify("from-scratch", name=self._name, checkpoint=checkpoint)
+            return None
         if self._script_knows_better(given, checkpoint):
             return None
         notify("resumed", name=self._name, checkpoint=checkpoint)

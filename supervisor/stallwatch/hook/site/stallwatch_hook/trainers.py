@@ -81,7 +81,10 @@ def _lightning(notify: Notify, connector: Any, arguments: dict[str, Any]) -> dic
     for folder, depths in savers.items():
         versioned = _is_versioned(folder, trainer.loggers)
         training = handover.Training("lightning", folder, trainer.global_rank, max(depths), versioned)
-        checkpoint = training.begin(notify, arguments["checkpoint_path"], lambda path: path.endswith(".ckpt"))
+        continues = bool(trainer.global_step or trainer.current_epoch)
+        checkpoint = training.begin(
+            notify, arguments["checkpoint_path"], lambda path: path.endswith(".ckpt"), continues
+        )
         if checkpoint:
             # The job's own file. Left to torch, it is refused if a hyper-parameter is any object of the job's.
             changes = {"checkpoint_path": checkpoint, "weights_only": bool(arguments.get("weights_only"))}
@@ -112,7 +115,7 @@ def _composer(notify: Notify, trainer: Any, arguments: dict[str, Any]) -> dict[s
     if not folder or "{" in folder or arguments["save_weights_only"]:  # a made-up run name is new on each start
         return {}
     training = handover.Training("composer", folder, int(os.environ.get("RANK", "0")), str(filename).count("/"))
-    checkpoint = training.begin(notify, arguments["load_path"], _is_composers)
+    checkpoint = training.begin(notify, arguments["load_path"], _is_composers, bool(arguments["autoresume"]))
     if not checkpoint:
         return {}
     # The script's options for loading were meant for its initial weights; Composer's autoresume drops them too.

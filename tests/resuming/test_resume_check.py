@@ -1,0 +1,119 @@
+"""Whether a resume took, from what the real log reader makes of a job's output."""
+
+import pytest
+
+from stallwatch.checkpoints.stages import Stages
+from stallwatch.journal.records import Attempt, Incident, Pace
+from stallwatch.judge.resume import ResumeCheck, position_of_checkpoint
+from stallwatch.progress.signs import Signs
+
+
+def bar(step, total=200, label=""):
+    return f"\r{label}{100 * step // total:3}%|##   | {step}/{total} [00:01<00:09,  1.00it/s, loss=0.5]"
+
+
+def steps(first, last, total=200):
+    return [f"step {step}/{total} loss 0.5\n" for step in range(first, last + 1)]
+
+
+def epochs(first, last, batches=50):
+    return [bar(n, batches, f"Epoch {epoch}: ") for epoch in range(first, last + 1) for n in range(batches + 1)]
+
+
+def read(signs, line):
+    signs.log.feed(line.encode(), 0)
+    signs.log.flush()
+    return signs.reading
+
+
+def stopped_at(before, after, expected=100, seconds=1.0, optimizer=None):
+    """The line of the second attempt at which it is stopped, if it is. `optimizer` is the line of its first step."""
+    signs = Signs(())
+    last = [read(signs, line) for line in before][-1]
+    where = {"step": last.step, "total": last.total, "epoch": last.epoch, "position": last.position}
+    pace = Pace(step_seconds=1.0, sees_optimizer=optimizer is not None)
+    check = ResumeCheck(expected, Incident(1, 0.0, 0, "stall", "unknown", "", "restart", **where), 1, pace)
+    signs = Signs(())
+    for index, line in enumerate(after):
+        stepped = optimizer is not None and index >= optimizer
+        if check.observe(read(signs, line), int(stepped), "".join(after[: index + 1]), index * seconds):
+            return index
+    return None
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "optimizer"),
+    [
+        (steps(1, 120), steps(1, 120), None),
+        (steps(1, 120), ["No checkpoint found, not resuming\n", *steps(1, 120)], None),
+        ([bar(n) for n in range(120)], [bar(n) for n in range(120)], 1),
+        (epochs(0, 2), epochs(0, 2), 1),
+    ],
+    ids=["lines", "says that it does not resume", "bar", "bar for each epoch"],
+)
+def test_a_job_that_begins_again_is_stopped_within_its_first_steps(before, after, optimizer):
+    assert stopped_at(before, after, optimizer=optimizer) in range(5)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "options"),
+    [
+        (steps(1, 120), steps(101, 200), {}),
+        ([bar(n) for n in range(120)], [bar(0), bar(0), *map(bar, range(101, 200))], {"optimizer": 1}),
+        (epochs(0, 2), epochs(2, 3), {"optimizer": 1}),
+        (epochs(0, 0)[:40], epochs(0, 1), {"optimizer": 1, "expected": 30}),
+        (steps(1, 120), steps(1, 100, total=100), {}),
+        (steps(1, 120), steps(1, 100), {"seconds": 0.01}),
+        (steps(1, 120), steps(1, 200), {"optimizer": 100}),
+        (steps(1, 120), ["Resumed from out/step-100\n", *steps(1, 100)], {}),
+        (steps(1, 120), steps(1, 120), {"expected": None}),
+    ],
+    ids=[
+        "lines",
+        "Trainer's 0/N before it jumps",
+        "bar for each epoch",
+        "its first epoch is counted again",
+        "counts the steps that are left",
+        "skips batches fast",
+        "skips batches with no optimizer",
+        "says that it resumed",
+        "the checkpoint's place is not known",
+    ],
+)
+def test_a_job_that_may_have_resumed_is_left_alone(before, after, options):
+    assert stopped_at(before, after, **options) is None
+
+
+def test_a_trainers_own_word_needs_no_log_and_is_given_once():
+    check, silence = ResumeCheck(None, None, 0, Pace()), Signs(()).reading
+    assert check.observe(silence, 0, "", 0.0) is None
+    check.trainer_starts_afresh("lightning", "out/last.ckpt")
+    assert "out/last.ckpt" in check.observe(silence, 1, "", 1.0)
+    assert check.observe(silence, 2, "", 2.0) is None
+
+
+@pytest.mark.parametrize(("step", "resets", "position"), [(25, False, 25), (64_000, False, 20), (25, True, 20)])
+def test_a_checkpoint_named_in_other_units_is_placed_by_its_time(step, resets, position):
+    attempt = Attempt(0, 0.0, timeline=[(1.0, 10), (2.0, 20), (3.0, 30)])
+    assert position_of_checkpoint(step, 2.5, [attempt], resets) == position
+
+
+@pytest.mark.parametrize(
+    ("attempts", "later"),
+    [
+        (["a a . a ."], []),
+        (["best all ."], []),
+        (["version_0 .", "version_1 ."], []),
+        (["a . b . c"], [["c"], ["b"]]),
+        (["v0 . v1 .", "v2 . v3 ."], [["v1", "v3"]]),
+        (["a . b .", "b ."], [["b"]]),
+    ],
+    ids=["one folder", "two callbacks", "a new version", "three stages", "versions of two stages", "one is skipped"],
+)
+def test_a_new_folder_after_a_step_begins_a_stage(attempts, later):
+    stages = Stages()
+    for attempt in attempts:
+        stages.begin_attempt()
+        for word in attempt.split():
+            stages.note_step() if word == "." else stages.note_folder(word)
+    assert stages.later() == later
