@@ -5,6 +5,9 @@ Run: python benchmarks/reader.py
 
 import random
 import resource
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -28,36 +31,22 @@ PROGRESS: dict[str, Callable[[int], str]] = {
 }
 # Each is repeated with no line end, to provoke the worst of some regular expression.
 FILLERS = [
-    "x",
-    "1",
-    "1/",
-    "1 ",
-    "1,",
-    " ",
-    "\n",
-    "[",
-    "|",
-    "=",
-    "━",
-    "1%|",
-    " [00:00<",
-    "step ",
-    "step 1 ",
-    "loss",
-    "a/",
+    *("x", "a", "1", "1/", "1 ", "1,", " ", "\n", "[", "|", "=", "━", "a/", "a.", "1%|", " [00:00<", "\x1b[", "\x1b]"),
+    *("step ", "step 1 ", "loss", "loss 1 ", "1/2 loss ", "Epoch 1/2 ", "1/2 [00:01<00:01] ", "1 MB ", "eval 1 files "),
+    "tensor(1,",
 ]
-FILLERS += [
-    "\x1b[",
-    "\x1b]",
-    "a.",
-    "Epoch 1/2 ",
-    "1/2 [00:01<00:01] ",
-    "1 MB ",
-    "eval 1 files ",
-    "loss 1 ",
-    "a",
-    "1/2 loss ",
-]
+# Writes 1 GiB as fast as it is let, and says how long that took and how large its supervisor grew.
+FLOOD = """
+import os, sys, time
+start = time.monotonic()
+for turn in range(1024):
+    line = f"step {turn} loss 2.41 lr 0.0003\\n" if sys.argv[1] == "lines" else "x"
+    sys.stdout.buffer.write(line.encode() * (2**20 // len(line)))
+sys.stdout.flush()
+rate = 2**30 / (time.monotonic() - start) / 1e6
+peak = open(f"/proc/{os.environ['WATCHER']}/status").read().split("VmHWM:")[1].split()[0]
+print(f"{rate:.0f} MB/s; the reader's process peaked at {int(peak) // 1024} MiB", file=sys.stderr)
+"""
 
 
 def block_of(line: Callable[[int], str]) -> tuple[bytes, int]:
@@ -81,6 +70,20 @@ def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def flood(kind: str, supervised: bool) -> str:
+    """What a real job gets, with its output read by stallwatch or else by cat."""
+    job = [sys.executable, "-c", FLOOD, kind]
+    with tempfile.TemporaryDirectory() as folder:
+        if supervised:
+            run = [sys.executable, "-m", "stallwatch", "run", "--set", "cleanup={shm: false, locks: false}"]
+            command = ["sh", "-c", 'WATCHER=$$ exec "$@"', "sh", *run, "--state-dir", f"{folder}/state", "--", *job]
+        else:
+            command = ["sh", "-c", 'WATCHER=$$ "$@" | cat', "sh", *job]
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True)
+    result = next(line for line in done.stderr.decode().splitlines() if "MB/s" in line)
+    return result if supervised else result.partition(";")[0]
+
+
 def main() -> None:
     reader, block, before = ProgressReader(), b"x" * FEED, peak_mib()
     seconds = sum(seconds_to_feed(reader, block, FEED) for _ in range(1024 * MIB // FEED))
@@ -102,6 +105,10 @@ def main() -> None:
     }
     for filler in sorted(times, key=times.__getitem__, reverse=True)[:5]:
         print(f"  {filler!r:24}{times[filler]:.3f} s")
+
+    print("\nA job that writes 1 GiB:")
+    for kind in ("lines", "no line end"):
+        print(f"  {kind}: into cat {flood(kind, False)}; under stallwatch {flood(kind, True)}")
 
 
 if __name__ == "__main__":

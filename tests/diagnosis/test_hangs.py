@@ -159,6 +159,13 @@ def test_a_doubled_total_points_at_the_batch_size_search(reading, retried):
     assert (found.cause, found.remedies, found.failed_builds) == ("rank-divergence", [], [])
 
 
+@pytest.mark.parametrize(("call", "verb"), [("recv", "receive"), ("send", "send")])
+def test_stages_that_all_receive_or_all_send_wait_for_one_another(call, verb):
+    found = diagnosed(*(rank(number, c10d(call), own(line=12)) for number in (0, 1)))
+    assert (found.cause, blamed(found)) == ("rank-divergence", [(0, 12), (1, 12)])
+    assert advice(found).startswith(f"Every stage waits to {verb} and none")
+
+
 def test_a_pipeline_stage_that_syncs_in_its_load_is_told_from_the_one_that_receives():
     engine = "deepspeed/runtime/pipe/engine.py"
     loading = rank(0, installed(engine, "_exec_load_micro_batch", "loaded = batch.to(self.device)"), own())

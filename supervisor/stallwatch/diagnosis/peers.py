@@ -89,15 +89,18 @@ def disagreement(scene: Scene) -> Diagnosis | None:
     """Every rank waits, but not for the same thing."""
     sides = scene.waiting
     recorded = {side.pending and (side.pending.name, side.pending.sequence) for side in sides}
-    if len(recorded) == 1 and None not in recorded and not all(side.call == "recv" for side in sides):
+    calls = {side.call for side in sides}
+    one_way = calls in ({"recv"}, {"send"})
+    if len(recorded) == 1 and None not in recorded and not one_way:
         return None
-    if sides and all(side.call == "recv" for side in sides) and not (scene.unseen or scene.awaited):
+    if one_way and not (scene.unseen or scene.awaited):
+        verb, missing = ("receive", "sends") if "recv" in calls else ("send", "receives")
         advice = [
-            "Every stage waits to receive and none sends, so they wait for one another. Check that the stages agree "
-            "on the number of micro-batches, and that each recv has its send in the same order."
+            f"Every stage waits to {verb} and none {missing}, so they wait for one another. Check that the stages "
+            "agree on the number of micro-batches, and that each recv has its send in the same order."
         ]
         culprits = each_side(sides) if sides[1:] else sides[0].culprits()
-        return conclude("rank-divergence", f"the ranks all wait to receive: {told(sides)}", culprits, advice)
+        return conclude("rank-divergence", f"the ranks all wait to {verb}: {told(sides)}", culprits, advice)
     if len(sides) < 2:
         return None
     saving = [side for side in sides if saves(side.frames)]
