@@ -80,7 +80,6 @@ def test_a_job_idles_after_starting_training(bench):
     assert bench.read("out").count("[batch=10/10]") == 1
 
 
-@pytest.mark.xfail(reason="whole ZeRO shards are not yet counted as usable weights", strict=True)
 def test_the_log_ends_at_the_first_checkpoint(bench):
     # The second that it takes to get there stands in for hours.
     report = supervised(bench, deepspeed, "report_first_save.py", restart__replay="0.5s")

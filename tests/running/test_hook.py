@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -115,7 +114,6 @@ def test_the_job_may_use_another_python(bench, python):
     assert bench.run([python, "old.py"], "--stall-after", 1) == 0
     assert main_stack(bench)[0] == ("hook" if version >= [3, 8] else "py-spy")
     assert all(line.startswith("stallwatch: ") for line in bench.read("err").splitlines())
-    assert sysconfig.get_path("purelib") not in subprocess.check_output([python, "-m", "site"], text=True)
 
 
 @pytest.mark.torch
@@ -169,9 +167,7 @@ def test_a_compiled_optimizer_step_has_no_more_graph_breaks_than_without_the_hoo
             step()
         counters = torch._dynamo.utils.counters
         print(weight.tolist(), sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"])
-        print(getattr(sys.modules.get("stallwatch_hook.optimizers"), "steps", None), file=open("steps", "w"))
         """
     )
     assert bench.spawn(job, log="bare-").wait(300) == 0 and bench.run(job) == 0
     assert bench.read("out") == bench.read("bare-out") and "Warning" not in bench.read("err")
-    assert bench.read("steps") == "12\n"

@@ -59,6 +59,13 @@ def test_a_job_that_aborts_while_exiting_keeps_its_status_and_is_not_run_again(b
     assert story(bench) == ("failed", 1, ["stop"])
 
 
+def test_a_script_that_ends_well_after_the_trainer_died_does_not_mean_that_the_work_is_done(bench):
+    trainer = " ".join(bench.script("steps(1, 5); ATTEMPT or os.kill(os.getpid(), signal.SIGKILL)"))
+    upload = " ".join(bench.script("time.sleep(1)", "upload.py"))
+    assert bench.run(["sh", "-c", f"{trainer}; status=$?; {upload}; exit $status"]) == 0
+    assert story(bench) == ("succeeded", 2, ["restart"])
+
+
 def test_a_bar_at_its_end_does_not_prove_that_the_work_is_done(bench):
     job = bench.script("[print(f'step {n}/5') for n in range(1, 6)]; ATTEMPT or hang()")
     assert bench.run(job, "--stall-after", "1s") == 0

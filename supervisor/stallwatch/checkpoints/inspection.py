@@ -35,6 +35,7 @@ class Inspection:
         self.format: str | None = None  # where the content tells more than the layout
         self.marker: str | None = None  # the file that is written last
         self.counted: set[str] = set()  # files whose number the checkpoint itself states
+        self.whole_parts: set[str] = set()  # folders that hold all of the weights, whatever else is missing
         self.resumable = True
         self.movable = True
         self._intact: dict[str, bool] = {}

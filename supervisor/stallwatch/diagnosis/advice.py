@@ -62,6 +62,15 @@ CAUSES = {
         "If it recurs, try num_workers=0: a worker forked while a lock was held never wakes.",
         transient=True,
     ),
+    "resume-ignored": _cause(
+        "The restarted job began again from step 0",
+        "Give --resume-args '--your-flag {checkpoint}'; a shell script must pass its arguments on with \"$@\".",
+        'Or load os.environ.get("STALLWATCH_CHECKPOINT"), as in trainer.train(resume_from_checkpoint=...).',
+    ),
+    "slowdown": _cause(
+        "Steps go on, but far more slowly than before",
+        "Look for a throttled GPU, slow storage, or a neighbour on the same host.",
+    ),
     "nan-loss": _cause(
         "The loss or the gradients are not finite",
         "Resume from before the divergence with a lower learning rate, gradient clipping, or bf16 in place of fp16.",

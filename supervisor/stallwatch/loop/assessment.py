@@ -4,6 +4,7 @@ import platform
 import time
 from functools import partial
 from importlib.metadata import version
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -37,6 +38,9 @@ class Assessment:
         if not self.urgent:
             with context.despite_faults("capturing"):
                 snapshots = context.runtime.capture(may_signal=context.enforcing and finding.kind == "stall")
+        # The hook's own reports are spaced out, so the last few steps may be missing from them.
+        counts = [rank.optimizer_steps for snapshot in snapshots for rank in snapshot.ranks]
+        trail.signs.optimizer_steps = max([trail.signs.optimizer_steps, *counts])
         self.choice: Choice | None = previewing.wait(0.0 if self.urgent else 60.0)
         self.waited_locks = sorted({each.lock.path for node in snapshots for each in node.processes if each.lock})
         case = Case(snapshots, trail.log, trail.reading, busy_pids=list(watch.verdict.busy_pids))
@@ -109,8 +113,8 @@ class Assessment:
             case.resumable_step = choice.checkpoint.step if choice.checkpoint else None
         task = Task(partial(diagnose, case))
         found = task.wait(_DIAGNOSIS_SECONDS) or conclude("unknown", f"the diagnosis failed ({task.problem})")
-        if finding.cause not in (None, "unknown"):
-            return replace(conclude(finding.cause or "", finding.evidence), groups=unblamed(found).groups)
+        if finding.cause and finding.cause != "unknown":
+            return replace(conclude(finding.cause, finding.evidence), groups=unblamed(found).groups)
         if finding.kind == "warning":
             return replace(unblamed(found), summary=finding.evidence)
         if finding.kind == "request" and self._watch.verdict.state not in ("frozen", "paused"):
@@ -147,11 +151,14 @@ class Assessment:
 
     def _work_done(self) -> bool:
         """The scripts ran to their ends. A bar at N/N alone does not show that."""
-        reading, snapshots = self._watch.trail.reading, self._case.snapshots
-        endings: dict[int | None, str | None] = {gone.rank: gone.how for node in snapshots for gone in node.departures}
+        reading, snapshots, scripts = self._watch.trail.reading, self._case.snapshots, self._watch.trail.script_ends
+        departures = [gone for node in snapshots for gone in node.departures]
+        endings: dict[int | None, str | None] = {gone.rank: gone.how for gone in departures}
         endings |= {rank.rank: rank.script_end for node in snapshots for rank in node.ranks}
-        if not endings:  # the job was too brief to be looked at
-            endings = {-pid: how for pid, how in self._watch.trail.script_ends.items()}
+        if not any(gone.declared for gone in departures):
+            # What was taken for the rank may be a script that ran after the trainer died, or may have gone unseen.
+            last = departures[-1].pid if departures else None
+            endings |= {-pid: scripts[pid] for pid in takewhile(lambda pid: pid != last, scripts)}
         if not self._watch.trail.signs.stepped or not endings or "error" in endings.values():
             return False
         at_end = bool(reading.total) and not reading.resets and reading.step == reading.total

@@ -25,7 +25,7 @@ _MOST_PATHS = 500
 
 def stop_job(context: Context, checkpointing: Checkpointing, at_once: bool = False) -> list[str]:
     """Names the processes that would not end."""
-    while not at_once and context.runtime.ranks_alive() and checkpointing.saving():
+    while not at_once and checkpointing.saving():
         time.sleep(0.1)
     grace = 0.0 if at_once else context.policy.restart.grace
     survivors = context.runtime.stop(grace, checkpointing.saving)

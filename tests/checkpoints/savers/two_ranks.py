@@ -17,7 +17,7 @@ from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.checkpointer import torch_checkpointing as titan
 
 root = Path(sys.argv[1])
-deepspeed.comm.torch.build_shm_op = lambda: None  # it takes minutes to compile, and has no part in a save
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # slow to compile, and no part of a save
 
 ddp = tiny.trainer(root / "trainer-ddp", ddp_backend="gloo")
 ddp.train()

@@ -30,7 +30,10 @@ def check_parts(inspection: Inspection) -> bool:
     if not tags and "zero_to_fp32.py" not in inspection.files:
         return False
     for tag in sorted(tags):
+        problems = len(inspection.faults) + len(inspection.doubts)
         _check_tag(inspection, tag)
+        if tag and problems == len(inspection.faults) + len(inspection.doubts):
+            inspection.whole_parts.add(tag)
     return True
 
 

@@ -43,7 +43,8 @@ def usable(inspection: Inspection) -> list[str]:
     shards = [match for name in found if (match := _SHARD.fullmatch(name))]
     if shards and sum(inspection.is_intact(shard[0]) for shard in shards) < int(shards[0][4]):
         found = [name for name in found if not _SHARD.fullmatch(name)]
-    return [os.path.join(inspection.root, name) for name in sorted(found) if inspection.is_intact(name)]
+    whole = [*filter(inspection.is_intact, sorted(found)), *sorted(inspection.whole_parts)]
+    return [os.path.join(inspection.root, name) for name in whole]
 
 
 def check_export(inspection: Inspection) -> str:

@@ -1,0 +1,169 @@
+"""The judge on a simulated clock."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from stallwatch.journal.records import Pace
+from stallwatch.judge.stall import Judge, Observation
+from stallwatch.policy.model import Stall
+from stallwatch.probes.snapshot import Departure, Frame, LockWait, Process, Snapshot, Thread
+from stallwatch.progress.reading import Reading
+
+HOUR, WEEK = 3600, 7 * 24 * 3600
+OWN = [Frame("/job/train.py", 10, "main", "work()")]
+BARRIER = [Frame("/site-packages/torch/distributed/distributed_c10d.py", 1, "barrier"), *OWN]
+ASLEEP = [Frame("/job/train.py", 12, "main", "time.sleep(1)")]
+
+# What rank 1 does while rank 0 spins in a barrier: its stack, its share of a core, and the bytes it writes a second.
+DOINGS = {
+    "sleeps": (ASLEEP, 0.0, 0),
+    "polls": (ASLEEP, 0.01, 60),
+    "spins": (BARRIER, 1.0, 0),
+    "computes": (OWN, 1.0, 0),
+    "writes": (OWN, 0.02, 1 << 20),
+    "saves": ([Frame("/site-packages/torch/serialization.py", 1, "save"), *OWN], 0.0, 0),
+    "stopped": (OWN, 0.0, 0),
+}
+
+
+class Simulation:
+    def __init__(self, tick=0.5, pace=None, **stall):
+        self.pace = pace or Pace()
+        self.judge, self.tick = Judge(Stall(**stall), self.pace), tick
+        self.now = self.cpu = self.written = 0.0
+        self.reading, self.saves = Reading(), 0
+        self.verdict = self.judge.observe(Observation(0.0))
+        self.extra = {}
+        self.departures = []
+
+    def spend(self, seconds, doing="sleeps", held=False):
+        """Returns how long it took to be called stalled, or None."""
+        began = self.now
+        stack, share, rate = DOINGS[doing]
+        while self.now - began < seconds:
+            self.now += self.tick
+            self.cpu += share * self.tick
+            self.written += rate * self.tick
+            sample = [self._snapshot(stack, "T" if doing == "stopped" else "S")] if self.verdict.sample_every else None
+            seen = Observation(self.now, self.reading, bool(self.reading.step), self.saves, held=held, sample=sample)
+            self.verdict = self.judge.observe(seen)
+            if self.verdict.stall:
+                return self.now - began
+        return None
+
+    def train(self, steps, seconds, doing="computes", saving=True):
+        for _ in range(steps):
+            assert self.spend(seconds, doing) is None, self.verdict.stall
+            step = (self.reading.step or 0) + 1
+            self.reading = Reading(step, position=step, phase="training", advances=step, step_advances=step)
+            self.saves += saving
+
+    def _snapshot(self, stack, state):
+        def rank(number, frames, **counters):
+            threads = [Thread(None, main=True, frames=frames)]
+            return Process(10 + number, role="rank", rank=number, state=state, threads=threads, **counters)
+
+        ranks = [
+            rank(0, BARRIER, cpu_seconds=self.now),
+            rank(1, stack, cpu_seconds=self.cpu, written_bytes=int(self.written), **self.extra),
+        ]
+        return Snapshot("node", self.now, self.now, ranks[: 2 - len(self.departures)], self.departures)
+
+
+@pytest.mark.parametrize("doing", ["sleeps", "polls", "spins"])
+def test_at_default_settings_a_frozen_job_with_one_second_steps_gets_its_verdict_within_65_s(doing):
+    job = Simulation()
+    job.train(100, 1)
+    assert 60 <= job.spend(HOUR, doing) <= 65
+
+
+@pytest.mark.parametrize("proof", ["lock", "death"])
+def test_proof_is_acted_on_within_10_s(proof):
+    job = Simulation()
+    job.train(10, 1)
+    if proof == "lock":
+        job.extra = {"lock": LockWait("/cache/op/lock", "dead")}
+    else:
+        job.departures = [Departure(11, 1, "killed", 9)]
+    assert job.spend(HOUR) <= 10
+
+
+def test_the_worked_example_of_the_docs():
+    job = Simulation()
+    job.train(10, 2)
+    assert job.verdict.deadline_seconds == 60
+    job.train(1, 40, "sleeps")
+    job.train(2, 2)
+    assert job.verdict.deadline_seconds == pytest.approx(200, abs=5)
+    job.train(1800, 2, saving=False)
+    assert job.verdict.deadline_seconds == pytest.approx(360, abs=1)
+    job.train(1800, 2, saving=False)
+    assert job.verdict.deadline_seconds == 480
+
+
+def test_the_next_attempt_keeps_the_pace_and_nothing_else():
+    first = Simulation()
+    first.train(5, 1)
+    first.train(1, 50, "sleeps")
+    assert first.spend(HOUR) >= 240
+    second = Simulation(pace=first.pace)
+    assert second.spend(290) is None
+    second.train(5, 1)
+    assert 240 <= second.spend(HOUR) <= 260
+
+
+def test_an_undecided_job_is_stopped_only_after_its_first_step():
+    job = Simulation(tick=2, busy=HOUR)
+    assert job.spend(2 * HOUR, "computes") is None
+    job.train(5, 2)
+    assert job.spend(2 * HOUR, "computes") == pytest.approx(HOUR, abs=6)
+
+
+def test_a_rank_blocked_on_a_checkpoints_storage_gets_half_an_hour():
+    job = Simulation(tick=2)
+    job.train(5, 2)
+    assert job.spend(HOUR, "saves") == pytest.approx(1800, abs=6)
+
+
+def test_an_evaluations_long_pauses_do_not_slow_the_verdict_in_training():
+    job = Simulation()
+    job.train(5, 1)
+    for _ in range(2):
+        job.reading = replace(job.reading, phase="evaluation", advances=job.reading.advances + 1000)
+        assert job.spend(50) is None
+    job.train(5, 1)
+    assert job.spend(HOUR) <= 65
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_over_a_week_no_healthy_stretch_is_a_stall_and_every_hang_is(seed):
+    chance, lived, hangs = random.Random(seed), 0.0, 0
+    while lived < WEEK:
+        job, step_seconds = Simulation(tick=2), chance.choice([2, 2, 6, 40, 400])
+        assert job.spend(chance.uniform(0, 280)) is None
+        assert job.spend(chance.uniform(0, HOUR), chance.choice(["computes", "writes"])) is None
+        for _ in range(chance.randrange(1, 12)):
+            job.train(chance.randrange(3, 5 + 2000 // step_seconds), step_seconds, saving=chance.random() < 0.7)
+            long = chance.uniform(0, 25 * 60)
+            match chance.choice(["work", "pause", "suspension", "held", "jump"]):
+                case "work":
+                    stalled = job.spend(long, chance.choice(["computes", "writes"]))
+                case "pause":
+                    stalled = job.spend(chance.uniform(0, 50))
+                case "suspension":
+                    stalled = job.spend(long, "stopped")
+                case "held":
+                    stalled = job.spend(long, held=True)
+                case _:
+                    job.now += 100 * long
+                    stalled = job.spend(10)
+            assert stalled is None, job.verdict.stall
+        job.train(2, step_seconds)
+        took = job.spend(HOUR, chance.choice(["sleeps", "polls", "spins"]))
+        assert 60 <= job.verdict.deadline_seconds <= max(480, 5 * (step_seconds + 2))
+        assert job.verdict.deadline_seconds <= took <= job.verdict.deadline_seconds + 2 * job.tick
+        lived, hangs = lived + min(job.now, 6 * HOUR), hangs + 1
+    assert hangs > 20
