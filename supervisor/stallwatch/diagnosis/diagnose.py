@@ -14,6 +14,7 @@ from stallwatch.diagnosis.verdict import conclude
 
 # From the most direct evidence to the least. The first rule that answers wins.
 _HANG_RULES = (
+    endings.silent_node,
     endings.failed_rank,
     blockers.person,
     endings.stopped_rank,

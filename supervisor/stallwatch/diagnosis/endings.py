@@ -40,6 +40,19 @@ def how_it_left(departure: Departure) -> str:
     return "exited with an error" if departure.how == "error" else "is gone"
 
 
+def silent_node(scene: Scene) -> Diagnosis | None:
+    silent = {each.host: each.silent_ranks for each in scene.case.snapshots if each.silent_ranks is not None}
+    if not silent:
+        return None
+    host, ranks = next(iter(silent.items()))
+    who = f"node {host}" + (f" ({rank_list(ranks)})" if ranks else "")
+    also = f", nor do {len(silent) - 1} more" if len(silent) > 1 else ""
+    culprits = [culprit_at(rank, name, None) for name, held in silent.items() for rank in held]
+    culprits += [culprit_at(None, name, None) for name, held in silent.items() if not held]
+    advice = ["The node has crashed, or has lost its network or its storage. Tell the cluster's administrators."]
+    return conclude("dead-rank", f"{who} does not answer{also}{while_others_wait(scene)}", culprits, advice)
+
+
 def failed_rank(scene: Scene) -> Diagnosis | None:
     failures = failures_of(scene.case)
     lost = [(host, gone) for host, gone in scene.departures if gone.how in ("killed", "vanished", "error")]

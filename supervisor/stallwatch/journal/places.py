@@ -13,6 +13,11 @@ from stallwatch.errors import StallwatchError
 from stallwatch.journal.store import JOURNAL, read_run
 
 _LINK_PREFIX = "at-"
+# Options whose values name a job's nodes and ports, which change when it is requeued.
+_RENDEZVOUS = re.compile(
+    r"(?i)\b(rdzv.\w+|(?:master|main.process|coordinator).(?:addr|address|ip|port)|dist.url|init.method|nodelist)"
+    r"[= \0][^\s\0]+"
+)
 
 
 def identity_of(command: Sequence[str], cwd: str) -> str:
@@ -41,6 +46,7 @@ def default_state_dir(command: Sequence[str], cwd: str) -> Path:
     if job := os.environ.get("SLURM_JOB_ID"):
         # Each task of an array has an id of its own, and a requeue keeps it.
         name = f"slurm{re.sub(r'[^0-9]', '', job)}-{name}"
+        command = [os.environ.get("SLURM_CLUSTER_NAME", ""), _RENDEZVOUS.sub(r"\1", "\0".join(command))]
     return state_home() / f"{name}-{identity_of(command, cwd)}"
 
 

@@ -35,7 +35,7 @@ class Assessment:
         trail, snapshots = watch.trail, []
         self.urgent = finding.cause == "resume-ignored"  # it may save at any moment, and nothing is to be seen in it
         previewing = Task(checkpointing.preview)
-        if not self.urgent:
+        if not self.urgent and finding.kind != "signal":
             with context.despite_faults("capturing"):
                 snapshots = context.runtime.capture(may_signal=context.enforcing and finding.kind == "stall")
         # The hook's own reports are spaced out, so the last few steps may be missing from them.

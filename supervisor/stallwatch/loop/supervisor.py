@@ -13,6 +13,7 @@ from stallwatch.loop import recovery
 from stallwatch.loop.checkpointing import Checkpointing
 from stallwatch.loop.context import Context
 from stallwatch.loop.job import Job, launch_for, new_token, remedy_environment
+from stallwatch.loop.scheduling import Scheduling
 from stallwatch.loop.watch import Finding, Watch
 from stallwatch.policy.durations import format_duration
 from stallwatch.policy.model import Policy
@@ -22,6 +23,7 @@ from stallwatch.runtimes.interface import Runtime
 if TYPE_CHECKING:
     from stallwatch.checkpoints.model import Choice
     from stallwatch.loop.assessment import Assessment
+    from stallwatch.runtimes.scheduler import Scheduler
 
 GAVE_UP = 124
 _TOLD_TO_END = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
@@ -33,15 +35,16 @@ class End(NamedTuple):
     summary: str = ""
 
 
-def supervise(job: Job, policy: Policy, runtime: Runtime) -> int:
+def supervise(job: Job, policy: Policy, runtime: Runtime, scheduler: "Scheduler | None" = None) -> int:
     """Returns the exit status. Raises StallwatchError if nothing was started."""
-    return _Supervisor(Context(job, policy, runtime)).supervise()
+    return _Supervisor(Context(job, policy, runtime), scheduler).supervise()
 
 
 class _Supervisor:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, scheduler: "Scheduler | None") -> None:
         self._context, self._run, self._runtime = context, context.run, context.runtime
         self._checkpointing = Checkpointing(context)
+        self._scheduling = Scheduling(context, self._checkpointing, scheduler)
 
     def supervise(self) -> int:
         self._claim_run()
@@ -163,7 +166,10 @@ class _Supervisor:
             return End("interrupted", 128 + (finding.status or 0), "the watch was ended, and the job was left running")
         if finding.kind == "signal":
             return self._shut_down(watch, finding.status or signal.SIGTERM)
-        if finding.kind == "exit" and (end := self._plain_exit(watch, finding.status)):
+        ended_by = self._scheduling.cause_of_exit(watch) if finding.kind == "exit" else None
+        if ended_by not in (None, "failed"):
+            return self._shut_down(watch, None)
+        if finding.kind == "exit" and (end := self._plain_exit(watch, finding.status, own_fault=bool(ended_by))):
             return end
         from stallwatch.loop.assessment import Assessment
 
@@ -173,11 +179,11 @@ class _Supervisor:
             assessment = Assessment(context, self._checkpointing, watch, finding)
             if finding.kind == "stall" and not assessment.urgent and watch.has_moved_on(advances):
                 return watch
-            if finding.kind == "exit" and assessment.diagnosis.signalled:
+            if finding.kind == "exit" and assessment.diagnosis.signalled and not ended_by:
                 return self._shut_down(watch, None)
             if context.signals.shutdown and finding.kind != "exit":
                 return watch
-            decision = assessment.decide()
+            decision = self._scheduling.reconsider(assessment.decide(), assessment.diagnosis)
             if decision.action != "notify":
                 self._score_remedy(watch, worked=decision.repeats == 1)
             incident = assessment.record(decision)
@@ -190,7 +196,7 @@ class _Supervisor:
         self._let_go(watch)
         return End("failed", finding.status or 1, incident.summary if incident else "")
 
-    def _plain_exit(self, watch: Watch, status: int | None) -> End | None:
+    def _plain_exit(self, watch: Watch, status: int | None, own_fault: bool) -> End | None:
         """The end of the run, unless this exit is a failure to respond to."""
         if status is None and not watch.attempt.token:  # only its parent can learn the status
             from stallwatch.diagnosis.logs import explain_log
@@ -207,7 +213,7 @@ class _Supervisor:
             if self._let_go(watch):
                 self._context.say("The job has left processes running in the background; they were not touched.")
             return End("succeeded", 0)
-        if status in _TOLD_TO_END:
+        if status in _TOLD_TO_END and not own_fault:
             return self._shut_down(watch, None)
         if watch.paused:
             self._let_go(watch)
@@ -220,6 +226,8 @@ class _Supervisor:
         if number is None and context.enforcing:
             runtime.pass_on(signal.SIGTERM)  # ranks that their launcher has left behind
         until = time.monotonic() + limits.shutdown
+        if number is not None:
+            self._scheduling.heed(watch, job_has_ended=False)
         while not (watch.update.ended and not (context.enforcing and runtime.ranks_alive())):
             if context.enforcing and time.monotonic() >= until:
                 context.say(f"The job has not ended within {format_duration(limits.shutdown)}; killing it.")
@@ -230,12 +238,14 @@ class _Supervisor:
             watch.poll(0.1)
             while (again := context.signals.take()) is not None:
                 runtime.pass_on(again)
+                self._scheduling.heed(watch, job_has_ended=False)
         if context.enforcing:
             late = time.monotonic() >= until
             if survivors := runtime.stop(0.0 if late else limits.grace, lambda: False):
                 return _cannot_kill(survivors)
             watch.poll(0.0 if watch.update.ended else 1.0)
             recovery.clean_up(context)
+        self._scheduling.heed(watch, job_has_ended=True)
         self._let_go(watch)
         status = watch.update.exit_status
         by = "a signal from outside" if number is None else signal.Signals(number).name
@@ -256,7 +266,8 @@ class _Supervisor:
             context.journal.flush(2.0)
         if incident.kind != "crash":
             context.say(f"Stopping the job: {incident.evidence or incident.summary}.")
-        if survivors := self._stop(watch, at_once=assessment.urgent):
+        survivors = self._stop(watch, at_once=assessment.urgent)
+        if survivors and not self._scheduling.escapes_survivors(incident):
             return self._give_up(incident, _cannot_kill(survivors))
         rebuild = assessment.diagnosis.failed_builds if incident.remedy == REBUILD else []
         incident.cleaned = recovery.clean_up(context, incident, assessment.waited_locks, rebuild)
@@ -311,6 +322,7 @@ class _Supervisor:
         run.outcome, run.exit_status, run.summary = end
         run.ended, run.supervisor_pid = time.time(), None
         self._context.close()
+        self._scheduling.requeue_if_due()
         return end.exit_status
 
 

@@ -79,6 +79,7 @@ class Census:
             self._origins = {_key(each): self._origin_of(each) for each in alive}
             origins = {each.pid: self._origins[_key(each)].wait(1.0) or Origin() for each in alive}
             candidates = [self._candidate(each, origins[each.pid]) for each in alive]
+            _claim_by_task(candidates, origins)
             roles = assign_roles(candidates)
             members = {
                 each.identity: Member(each, origins[each.pid], *roles[each.pid], candidate.claim is not None)
@@ -143,6 +144,19 @@ class Census:
         return Departure(
             departure.pid, departure.rank, goodbye.how, departure.signal, goodbye.failure, departure.declared
         )
+
+
+def _claim_by_task(candidates: list[Candidate], origins: dict[int, Origin]) -> None:
+    """Under `srun python`, a task's number is its rank, unless the task starts ranks of its own."""
+    above_claims = {each.parent for each in candidates if each.claim is not None}
+    for each in candidates:
+        variables = origins[each.pid].environment
+        task = variables.get("SLURM_PROCID", "")
+        if each.claim is None and task.isdecimal() and variables.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+            if each.pid in above_claims:
+                each.was = "launcher"
+            else:
+                each.claim = int(task)
 
 
 def _key(process: Stat) -> tuple[int, int, str]:

@@ -164,6 +164,7 @@ class Snapshot(Struct, omit_defaults=True):
     disks: list[Space] = []
     versions: dict[str, str] = {}  # python, torch, transformers and the like, as the job has them
     problems: dict[str, str] = {}  # section -> why it is missing
+    silent_ranks: list[int] | None = None  # set if the node does not answer: the ranks last seen on it
 
     @property
     def ranks(self) -> list[Process]:

@@ -52,9 +52,11 @@ class ProcessTree:
         ancestors = procfs.ancestry()
         candidates = [int(name) for name in os.listdir("/proc") if name.isdecimal() and int(name) not in ancestors]
         marks = [(procfs.stat(pid), Task(partial(_mark_of, pid))) for pid in candidates]
-        marked = {found.pid: found.started for found, mark in marks if found and mark.wait(2.0) == token}
+        self.adopt([found for found, mark in marks if found and mark.wait(2.0) == token])
+
+    def adopt(self, processes: list[Stat]) -> None:
         with self._lock:
-            self._known |= marked
+            self._known |= {each.pid: each.started for each in processes}
             self._strangers = set()
 
 

@@ -24,8 +24,13 @@ _DRAIN_SECONDS = 2.0
 _WITNESS_SECONDS = 0.05
 
 
+def _tree_below(relay: int | None, _token: str) -> ProcessTree:
+    return ProcessTree(relay, include_root=False)
+
+
 class LocalRuntime:
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, make_tree: Callable[[int | None, str], ProcessTree] = _tree_below) -> None:
+        self._make_tree = make_tree
         self._lock_path = state_dir / locks.JOB_LOCK
         self._token = ""
         self._relay: RelayLink | None = None
@@ -120,7 +125,7 @@ class LocalRuntime:
 
     def _follow(self, token: str, relay: RelayLink | None) -> None:
         self._token, self._relay, self._held_back = token, relay, Update()
-        self._node = Node(ProcessTree(relay.pid if relay else None, include_root=False), token)
+        self._node = Node(self._make_tree(relay.pid if relay else None, token), token)
         if relay:
             self._node.census.seen_pids[relay.job] = None
 

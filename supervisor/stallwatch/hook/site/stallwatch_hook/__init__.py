@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import channel, ending, imports, optimizers, ranks, responder, trainers
+from . import channel, ending, imports, launchers, optimizers, ranks, responder, trainers
 
 
 def install() -> None:
@@ -19,6 +19,8 @@ def install() -> None:
     channel.notify("hello", rank=ranks.rank())
     ending.install()
     imports.after_import("torch.optim.optimizer", optimizers.count_steps)
+    if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        imports.after_import("torch.distributed.launcher.api", launchers.pass_on_warnings)
     trainers.install(imports.after_import, channel.notify)
 
 

@@ -1,0 +1,41 @@
+"""Decides when a failure is its host's fault, so that the job had better move."""
+
+from collections.abc import Sequence
+
+from stallwatch.diagnosis.findings import Culprit, Diagnosis
+from stallwatch.journal.records import Run
+from stallwatch.judge.action import DAY, Decision
+from stallwatch.policy.model import Restart
+
+# The others follow from the job's code, its files or its limits, wherever it runs.
+_MAY_BE_THE_HOST = (
+    "busy-loop",
+    "collective-timeout",
+    "dead-rank",
+    "gpu-fault",
+    "host-oom",
+    "input-stall",
+    "network",
+    "port-in-use",
+    "rank-divergence",
+    "rendezvous",
+    "unknown",
+)
+
+
+def host_at_fault(cause: str, culprits: Sequence[Culprit], host_count: int) -> str | None:
+    """The one host that holds every culprit. For a job on one host that says nothing, unless a GPU has failed."""
+    hosts = {culprit.host for culprit in culprits}
+    suspect = cause in _MAY_BE_THE_HOST and (host_count > 1 or cause == "gpu-fault")
+    return hosts.pop() if suspect and len(hosts) == 1 else None
+
+
+def should_leave(
+    host: str, diagnosis: Diagnosis, decision: Decision, run: Run, limits: Restart, host_count: int, now: float
+) -> bool:
+    """At the host's second fault in a day. Another host is a remedy, so it also comes before an early stop."""
+    earlier = [each for each in run.incidents if each.action in ("restart", "requeue") and now - each.time < DAY]
+    again = any(host_at_fault(each.cause, each.culprits, host_count) == host for each in earlier)
+    gave_up_early = decision.action == "stop" and decision.deterministic and decision.repeats < limits.same_step
+    allowed = decision.rule is None and sum(now - when < DAY for when in run.restarts) < limits.max
+    return again and allowed and not diagnosis.recurs and (decision.action == "restart" or gave_up_early)

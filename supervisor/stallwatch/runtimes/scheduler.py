@@ -1,0 +1,30 @@
+"""What the loop needs of a batch scheduler, which can end a job for reasons of its own and queue it again."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+
+class Ending(Struct, frozen=True):
+    # failed: the job broke by itself, although it looks signalled, since its launcher then ended the other tasks
+    cause: Literal["cancelled", "preempted", "time-limit", "failed"]
+    sentence: str = ""
+    under_way: bool = False  # the scheduler is taking the job down, and may kill stallwatch at any moment
+    requeued: bool = False  # by somebody else
+
+
+class Scheduler(Protocol):
+    @property
+    def host_count(self) -> int: ...
+
+    def ending(self, exit_status: int | None, log: str) -> Ending | None:
+        """Why the attempt has ended, or with no `exit_status`, why it was told to. None: no reason is known."""
+
+    def unsafe_hosts(self) -> list[str]:
+        """Those on which the last stop could not make sure that the job has ended."""
+
+    def why_not_requeue(self, avoid: Sequence[str]) -> str | None: ...
+
+    def requeue(self, avoid: Sequence[str]) -> str | None:
+        """Says what went wrong, if anything did. stallwatch may not outlive the call, which is safe to repeat."""
