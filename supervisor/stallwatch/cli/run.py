@@ -1,5 +1,6 @@
 """`stallwatch run`: supervise a command."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -29,4 +30,8 @@ def command(words: tuple[str, ...], state_dir: str | None, **settings: Any) -> N
     policy, cwd = supervising.policy_from(**settings), supervising.current_folder()
     folder = Path(state_dir).expanduser().absolute() if state_dir else default_state_dir(words, cwd)
     job = Job(list(words), environment_on_entry(), cwd, folder)
+    if os.environ.get("SLURM_JOB_ID"):
+        from stallwatch.slurm.running import supervise_in_allocation
+
+        supervising.leave(supervise_in_allocation(job, policy))
     supervising.leave(supervise(job, policy, LocalRuntime(folder)))

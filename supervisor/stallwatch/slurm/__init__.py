@@ -1,0 +1,1 @@
+"""Slurm: a job's steps as one supervised whole, and the daemon that watches jobs which nobody wrapped."""

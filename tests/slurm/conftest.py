@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+from tests.slurm.lab import Lab, why_not_here
+
+
+def _hosted(**options):
+    if reason := why_not_here():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    return Lab(**options)
+
+
+@pytest.fixture(scope="module")
+def cluster(request):
+    """A module's own, set up by its LAB."""
+    with _hosted(**getattr(request.module, "LAB", {})) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(cluster):
+    yield cluster
+    cluster.empty_queue()
+
+
+@pytest.fixture
+def lab_without_cgroups():
+    with _hosted(cgroups=False) as lab:
+        yield lab
