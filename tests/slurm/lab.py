@@ -120,6 +120,15 @@ class Lab:
         finally:
             self.run("bash", "-c", "kill -CONT -1", host=host)
 
+    @contextlib.contextmanager
+    def without_controller(self):
+        self.run("scontrol", "shutdown", "slurmctld")
+        wait_for(lambda: not self.pids("ctl", "slurmctld"), "the controller to end")
+        try:
+            yield
+        finally:
+            self.run("slurmctld")
+
     def calls_by(self, user):
         """As the controller counts them."""
         counted = re.search(rf"^\s*{user} +\( *\d+\) count:(\d+)", self.run("sdiag").stdout, re.MULTILINE)

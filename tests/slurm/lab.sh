@@ -1,7 +1,7 @@
 #!/bin/bash
 # A real Slurm cluster on one machine: `lab.sh serve FOLDER NODES`, as root. lab.py fills FOLDER first.
 #
-# Each host has its own name, address, process table, IPC, /dev/shm and /run; the rest of the file system is shared.
+# Each host has its own name, address, process table, IPC, /dev/shm, /run and /var/log; all other files are shared.
 # FOLDER/etc lies over /etc and FOLDER/opt over /opt, inside the lab only. The lab lives below one PID namespace, and
 # ends when this script's stdin does, so it cannot outlive the tests.
 set -euo pipefail
@@ -34,6 +34,7 @@ boot() {
     ip link set lo up
     mount -t tmpfs -o mode=1777 shm /dev/shm
     mount -t tmpfs -o mode=755 run /run
+    mount -t tmpfs -o mode=755 log /var/log
     mount -t tmpfs -o mode=755 cgroup /sys/fs/cgroup
     mkdir -p /run/munge "$lab/spool/$1"
     munged --force --key-file "$lab/munge.key" --log-file "$lab/log/munge-$1.log" --seed-file /run/munge/seed

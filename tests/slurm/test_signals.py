@@ -65,8 +65,9 @@ def test_the_time_limit_reaches_the_ranks_and_the_policy_decides_on_a_requeue(la
         job.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=9")
     lab.run("scontrol", "update", f"JobId={unwarned.id}", "EndTime=now+1")
 
-    for job, name in ((warned, "SIGUSR1"), (unwarned, "SIGTERM")):
-        assert_saved_once_on(job, name)
+    assert_saved_once_on(warned, "SIGUSR1")
+    unwarned.wait_for(lambda: unwarned.text("out/saved-0") and unwarned.text("out/saved-1"), "the save")
+    for job in (warned, unwarned):  # at the limit, Slurm itself sends SIGTERM twice
         job.wait_for(lambda job=job: (job.field("State"), job.field("RestartCnt")) == ("PENDING", "1"), "the requeue")
         assert [(each["cause"], each["action"]) for each in job.report()["incidents"]] == [("time-limit", "requeue")]
         assert "step 1/" in job.text(f"slurm-{job.id}.out.before-requeue-1")

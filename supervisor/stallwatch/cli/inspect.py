@@ -23,11 +23,12 @@ _MOST_PROBLEMS = 3
 
 
 @click.command()
-@click.argument("pid", type=click.IntRange(1, 1 << 22))
+@click.argument("pid", type=click.IntRange(1, 1 << 22), required=False)
+@click.option("--job", metavar="ID", help="In place of PID: a Slurm job of yours, on all its nodes.")
 @click.option("--log", type=click.Path(path_type=Path), help="Its log. Default: the files that its output goes to.")
 @click.option("--seconds", type=click.FloatRange(1, 3600), default=5.0, show_default=True, help="How long to look.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(pid: int, log: Path | None, seconds: float, as_json: bool) -> None:
+def command(pid: int | None, job: str | None, log: Path | None, seconds: float, as_json: bool) -> None:
     """Say whether the job of PID is stalled, and where. It changes nothing.
 
     PID is the launcher, or any of its ranks.
@@ -35,7 +36,14 @@ def command(pid: int, log: Path | None, seconds: float, as_json: bool) -> None:
     \b
     Example:
       stallwatch inspect 4242
+      stallwatch inspect --job 4120
     """
+    if job is not None and pid is None and log is None:
+        from stallwatch.slurm.inspection import inspect_slurm_job
+
+        return show(inspect_slurm_job(job, seconds), as_json)
+    if job is not None or pid is None:
+        raise click.UsageError("give a PID, or else --job ID with no --log")
     tree_of(pid)
     pid = _launcher_above(pid)
     prober = Prober(Census(tree_of(pid)), started=procfs.start_time(pid))

@@ -22,6 +22,7 @@ _COMMANDS = (
     "capture",
     "policy",
     "doctor",
+    "daemon",
 )
 
 

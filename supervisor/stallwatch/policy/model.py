@@ -15,6 +15,7 @@ from stallwatch.progress.reading import Phase
 
 _Action = Literal["restart", "rollback", "run", "requeue", "notify", "stop"]
 _Mode = Literal["enforce", "observe"]
+_DaemonAction = Literal["observe", "notify", "requeue", "cancel"]
 _LogFormat = Literal["text", "json"]
 _Texts = tuple[str, ...]
 
@@ -96,6 +97,17 @@ class Metrics(Struct, frozen=True):
     address: Annotated[str, Text(), "The address to serve them on."] = "127.0.0.1"
 
 
+class Daemon(Struct, frozen=True):
+    action: Annotated[
+        _DaemonAction, Choice(*get_args(_DaemonAction)), "On a stall: `observe`, `notify`, `requeue` or `cancel`."
+    ] = "observe"
+    partitions: Annotated[_Texts, Many(Text()), "Watch all jobs in these, and not just those that opt in."] = ()
+    stalls: Annotated[int, Whole(1), "Hold back while more jobs than this have stalled within 15 minutes."] = 5
+    calls: Annotated[int, Whole(60), "The Slurm commands that one node's daemon may run in an hour."] = 120
+    drain: Annotated[int, Whole(0), "Drain a node that is at fault, unless stallwatch has this many drained."] = 0
+    keep: Annotated[float, Duration(), "How long the daemon keeps its record of an incident."] = 30 * 86400.0
+
+
 RULE = RuleSection(Rule, sparse=True)
 
 
@@ -116,6 +128,7 @@ class Policy(Struct, frozen=True):
     log_format: Annotated[
         _LogFormat, Choice(*get_args(_LogFormat)), "stallwatch's own lines, as `text` or as `json`."
     ] = "text"
+    daemon: Annotated[Daemon, Section(Daemon), "The Slurm node daemon."] = Daemon()
 
 
 POLICY = Section(Policy)

@@ -61,6 +61,14 @@ class _Attempt:
         self._generation, self._ranks = update.generation, self._ranks if ranks is None else ranks
         return Report(node, token=self.token, update=update, ranks=self._ranks, steps=sorted(self.tree.steps))
 
+    def past(self, node: str) -> Report:
+        """What the logs hold already. Were it to come later, it would pass for progress."""
+        self._counting.begin_every(0.0)
+        self._ranks = self._counting.collect(patience=2.0) or []
+        self._reading.begin_every(0.0)
+        output = self._reading.collect(patience=2.0) or []
+        return Report(node, update=Update(output=output), ranks=self._ranks)
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._inbox.shutdown(socket.SHUT_RDWR)
@@ -156,7 +164,10 @@ class _Agent:
     def on_follow(self, token: str) -> None:
         earlier = self._attempt
         if earlier is None or earlier.token != token:
-            self._attempt = _Attempt(token, self._job_id)
+            attempt = _Attempt(token, self._job_id)
+            if not token:
+                self._send(attempt.past(self._name))
+            self._attempt = attempt
             if earlier:
                 earlier.close()
 

@@ -53,6 +53,7 @@ def _job(job: Any) -> JobInfo:
         required_nodes=job.required_nodes or "",
         partition=job.partition,
         uid=job.user_id,
+        gid=job.group_id,
         heterogeneous=bool(job.heterogeneous_id),
         admin_comment=job.admin_comment or "",
         comment=job.comment or "",

@@ -62,5 +62,4 @@ def side_step(job_id: int, nodes: list[str]) -> list[str]:
         "--no-kill",
         "--export=ALL",
         "--chdir=/",  # Python must not import a job's files in place of its own
-        "--quiet",
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import re
 import subprocess
 import sys
 import threading
@@ -20,13 +21,14 @@ from stallwatch.slurm.jobs import describe
 from stallwatch.slurm.tasks import AGENT_MARK, host_identity
 from stallwatch.slurm.wire import Call, Report, Unframer, frame
 
-_START_SECONDS = 60.0
+_START_SECONDS = 45.0
 _REVIVAL_SECONDS = 15.0
 _REVIVE_EVERY = 120.0
 _SILENCE_SECONDS = 8.0  # an agent that is at work says so several times a second
 _CALL_SECONDS = 45.0
 _TICK_SECONDS = 0.1
 _CHANNELS_A_NODE = 8
+_REFUSAL = re.compile(r"Exited with exit code|Unable to (?:create|confirm|contact)|[Ss]tep creation")
 
 
 class _Step:
@@ -54,6 +56,11 @@ class _Step:
     def send(self, call: Call | None) -> None:
         """None tells the agents to leave."""
         self._outbox.put(None if call is None else frame("judge", call))
+
+    @property
+    def refused(self) -> bool:
+        """Whether agents are missing for a reason that says nothing against their nodes."""
+        return any(map(_REFUSAL.search, list(self.reports.strays)))
 
     def kill(self) -> None:
         self._process.terminate()
@@ -97,6 +104,7 @@ class Fleet:
         self._heard: dict[str, int] = {}  # how many reports each has sent
         self._unanswering: set[str] = set()
         self._silent: set[str] = set()  # a fresh agent did not answer either
+        self._unrevived: set[str] = set()
         self._revived_at = float("-inf")
         self._reviving = threading.Lock()
         self._answers: dict[int, dict[str, Report]] = {}
@@ -118,9 +126,13 @@ class Fleet:
     def start(self, token: str) -> str | None:
         """Says which nodes have no agent and why, if any has none."""
         step = self._launch(self.nodes, _START_SECONDS)
+        with self._changed:
+            missing = [node for node in self.nodes if node not in self._agents]
+            if self._agents and not step.refused:
+                self._silent, missing = set(missing), []
         self.follow(token)
-        missing = [node for node in self.nodes if node not in self._agents]
-        why = step.reports.last_stray or f"no answer within {_START_SECONDS:.0f} s"
+        said = list(step.reports.strays)
+        why = next((line for line in said if "rror" in line), said[-1] if said else "srun does not answer")
         return f"no agent started on {', '.join(missing[:4])} ({why})" if missing else None
 
     def follow(self, token: str) -> None:
@@ -172,7 +184,7 @@ class Fleet:
             with self._changed:
                 ended = {node for node, step in self._agents.items() if step.ended}
                 lost = sorted((self._unanswering | ended) - {self.home})
-            if not lost or (time.monotonic() - self._revived_at < _REVIVE_EVERY and set(lost) <= self._silent):
+            if not lost or (time.monotonic() - self._revived_at < _REVIVE_EVERY and set(lost) <= self._unrevived):
                 return
             try:
                 running = describe(self._job_id).state == "RUNNING"
@@ -185,8 +197,10 @@ class Fleet:
             step = self._launch(lost, _REVIVAL_SECONDS)
             with self._changed:
                 self._revived_at = time.monotonic()
-                self._silent |= {node for node in lost if self._heard[node] == before[node]}
-                self._unanswering |= self._silent
+                failed = {node for node in lost if self._heard[node] == before[node]}
+                self._unanswering |= failed
+                self._unrevived = failed
+                self._silent |= set() if step.refused else failed
                 if step not in self._agents.values():
                     step.kill()
             self.call("follow", token=self._token)

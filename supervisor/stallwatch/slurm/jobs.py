@@ -11,7 +11,7 @@ from stallwatch.slurm.commands import SlurmError, slurm
 # Each is in squeue's manual from 22.05 on. Its --json is not: it changes shape from one release to the next.
 _FIELDS = """
     JobID JobArrayID State Reason RestartCnt TimeLeft PreemptTime Requeue BatchFlag
-    NodeList ReqNodes Partition UserID HetJobID admin_comment Comment
+    NodeList ReqNodes Partition UserID GroupID HetJobID admin_comment Comment
 """.split()  # noqa: SIM905
 _ABSENT = ("(null)", "N/A", "None", "NOT_SET", "UNLIMITED")
 
@@ -29,6 +29,7 @@ class JobInfo(Struct, frozen=True):
     required_nodes: str = ""
     partition: str = ""
     uid: int = 0
+    gid: int = 0
     heterogeneous: bool = False
     admin_comment: str = ""
     comment: str = ""
@@ -64,7 +65,7 @@ def running_steps(job: str) -> set[str]:
 
 def _job(values: Sequence[str]) -> JobInfo:
     number, name, state, reason, restarts, left, preempted, requeue, batch, nodes, required, *rest = values
-    partition, uid, het, admin_comment, comment = rest
+    partition, uid, gid, het, admin_comment, comment = rest
     return JobInfo(
         id=int(number),
         name=name,
@@ -78,6 +79,7 @@ def _job(values: Sequence[str]) -> JobInfo:
         required_nodes=required,
         partition=partition,
         uid=int(uid),
+        gid=int(gid),
         heterogeneous=het not in ("", "0"),
         admin_comment=admin_comment,
         comment=comment,

@@ -22,7 +22,7 @@ def why_not(job: JobInfo, avoid: Sequence[str]) -> str | None:
         return None
     if required := set(avoid) & set(host_names(job.required_nodes)):
         return f"the job asks for {min(required)} by name"
-    partition = set(slurm("sinfo", "-h", "--all", "-N", "-p", job.partition, "-o", "%N").split())
+    partition = set(slurm("sinfo", "-h", "-N", "-p", job.partition, "-o", "%N").split())
     if len(partition - {*_excluded(job.name), *avoid}) < len(host_names(job.nodes)):
         return f"partition {job.partition} has too few other nodes"
     return None

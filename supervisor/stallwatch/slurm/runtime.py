@@ -20,8 +20,9 @@ from stallwatch.runtimes.interface import Launch, Output, Update
 from stallwatch.runtimes.local import LocalRuntime
 from stallwatch.slurm.allocation import Allocation
 from stallwatch.slurm.commands import SlurmError, host_names, slurm
+from stallwatch.slurm.endings import WARNINGS
 from stallwatch.slurm.fleet import Fleet
-from stallwatch.slurm.jobs import running_steps
+from stallwatch.slurm.jobs import describe, running_steps
 from stallwatch.slurm.logs import Logs, files_written_by, open_regular, streams_of
 from stallwatch.slurm.tasks import ATTEMPT_MARK, StepTree
 
@@ -93,10 +94,7 @@ class SlurmRuntime:
     def pass_on(self, signal: int) -> bool:
         """Unless Slurm has sent it to the tasks too: a second signal could cut a save short."""
         self._own_signals[signal] = time.monotonic()
-        until = time.monotonic() + (_WITNESS_SECONDS if self.fleet.started else 0.0)
-        while not (witnessed := signal in self.fleet.signalled_within(5.0)) and time.monotonic() < until:
-            time.sleep(0.05)
-        if witnessed:
+        if self._tree.sruns and self._slurm_has_sent(signal):
             return True
         if not self._local.pass_on(signal):
             del self._own_signals[signal]
@@ -192,9 +190,19 @@ class SlurmRuntime:
             raise SlurmError(f"the look at the other nodes failed: {task.problem}")
         return [each for each in snapshots if each.processes or each.departures or not others] + others
 
+    def _slurm_has_sent(self, number: int) -> bool:
+        until, lately = time.monotonic() + _WITNESS_SECONDS, 5.0 if number in WARNINGS else 60.0
+        while time.monotonic() < until:
+            if number in self.fleet.signalled_within(lately):
+                return True
+            time.sleep(0.05)
+        with contextlib.suppress(SlurmError):
+            return number == signal.SIGTERM and describe(self._allocation.job_id).state == "COMPLETING"
+        return False
+
     def _on_signal_to_steps(self, number: int) -> None:
         """A preemption's notice goes to the steps alone. It asks as much of us as of the ranks."""
-        if number not in (signal.SIGUSR1, signal.SIGUSR2):
+        if number not in WARNINGS:
             os.kill(os.getpid(), number)
 
     def _end_steps(self, all_heard: bool) -> bool:

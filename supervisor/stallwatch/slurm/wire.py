@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from collections import deque
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -49,7 +50,7 @@ def frame(sender: str, message: Struct) -> bytes:
 
 class Unframer(Generic[T]):
     def __init__(self, kind: type[T]) -> None:
-        self.last_stray = ""  # of the lines that are not ours, such as srun's errors
+        self.strays: deque[str] = deque(maxlen=64)  # lines that are not ours, such as srun's errors
         self._kind = kind
         self._pieces: dict[bytes, list[bytes]] = {}
 
@@ -57,7 +58,7 @@ class Unframer(Generic[T]):
         """The message that this line completes, if any."""
         words = line.split()
         if len(words) != 4 or words[0] != _PREFIX:
-            self.last_stray = line.decode(errors="replace").strip()[:300] or self.last_stray
+            self.strays.append(line.decode(errors="replace").strip()[:300])
             return None
         _, sender, mark, piece = words
         self._pieces.setdefault(sender, []).append(piece)

@@ -13,7 +13,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--out", type=Path, default=Path("out"))
 parser.add_argument("--master-addr", default="127.0.0.1")
 parser.add_argument("--steps", type=int, default=0, help="with none, it runs until a file named finish appears")
-parser.add_argument("--fault", choices=["hang", "crash", "kill"])
+parser.add_argument("--fault", choices=["hang", "crash", "kill", "gpu"])
 parser.add_argument("--on", default="n2", help="the node of the fault")
 parser.add_argument("--after", type=int, default=4, help="steps from the start to the fault")
 parser.add_argument("--always", action="store_true")
@@ -70,6 +70,8 @@ def load_batch(step):
             os._exit(3)
         if args.fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        if args.fault == "gpu":
+            print(f"[rank{rank}]: RuntimeError: CUDA error: uncorrectable ECC error encountered", flush=True)
         queue.Queue().get()  # the hang
 
 

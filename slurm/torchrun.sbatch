@@ -1,0 +1,11 @@
+#!/bin/bash
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# One torchrun on each node. Submit with: sbatch --gpus-per-node=8 torchrun.sbatch train.py --output_dir out
+
+exec stallwatch run -- srun torchrun \
+    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" \
+    --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$(hostname):29400" \
+    "$@"
