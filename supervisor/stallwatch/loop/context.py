@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from stallwatch.journal import places
 from stallwatch.journal.records import FORMAT_VERSION, Incident, Run
 from stallwatch.journal.writer import Journal
@@ -17,7 +19,7 @@ from stallwatch.policy.model import Policy
 from stallwatch.redaction import Redactor
 from stallwatch.reporting.console import Console
 from stallwatch.reporting.metrics import serve_metrics
-from stallwatch.runtimes.interface import Runtime
+from stallwatch.runtimes.interface import Replaceable, Runtime
 
 if TYPE_CHECKING:
     from stallwatch.reporting.notifications import Notifier
@@ -57,6 +59,13 @@ class Context:
     @property
     def enforcing(self) -> bool:
         return self.policy.mode == "enforce"
+
+    def assemble(self) -> None:
+        """Wait for the nodes that are still to come."""
+        runtime = self.runtime
+        if isinstance(runtime, Replaceable) and (why := runtime.assemble(lambda: self.signals.shutdown is not None)):
+            self.policy, self.run.mode = replace(self.policy, mode="observe"), "observe"
+            self.say_once(f"The job is only observed: {why}.")
 
     def say(self, message: str) -> None:
         self.console.say(self.redactor.text(message))

@@ -18,7 +18,7 @@ from stallwatch.loop.watch import Finding, Watch
 from stallwatch.policy.durations import format_duration
 from stallwatch.policy.model import Policy
 from stallwatch.reporting.summary import sentence, some_paths
-from stallwatch.runtimes.interface import Runtime
+from stallwatch.runtimes.interface import Replaceable, Runtime
 
 if TYPE_CHECKING:
     from stallwatch.checkpoints.model import Choice
@@ -79,6 +79,9 @@ class _Supervisor:
         if run.attempts and run.attempts[-1].ended is None and (step := self._take_over(run.attempts[-1])):
             return step
         requests.withdraw(context.job.state_dir, requests.PAUSE)
+        context.assemble()
+        if end := self._if_told_to_end():
+            return end
         if not run.attempts:
             self._checkpointing.take_inventory()
         if not context.enforcing:
@@ -272,12 +275,15 @@ class _Supervisor:
         rebuild = assessment.diagnosis.failed_builds if incident.remedy == REBUILD else []
         incident.cleaned = recovery.clean_up(context, incident, assessment.waited_locks, rebuild)
         self._let_go(watch)
-        if incident.action != "restart":
+        if incident.action == "requeue" and isinstance(self._runtime, Replaceable):
+            self._runtime.replace([culprit.host for culprit in incident.culprits if culprit.host])
+        elif incident.action != "restart":
             context.announce(incident)
             return _end_after(incident)
         if decision.command and (problem := recovery.run_command(context, decision.command, incident)):
             return self._give_up(incident, _end_after(incident)._replace(summary=f"the rule's command {problem}"))
-        choice, problem = self._checkpointing.choose()
+        context.assemble()
+        choice, problem = (None, None) if context.signals.shutdown else self._checkpointing.choose()
         if end := self._if_told_to_end():
             context.announce(incident)
             return end

@@ -44,7 +44,8 @@ class Trail:
         for output in update.output:
             if output.after_gap:
                 self.signs.log.skip(output.channel)
-            self.signs.log.feed(output.data, output.channel)
+            if not output.echo:
+                self.signs.log.feed(output.data, output.channel)
             if output.channel != self._channel and self._tail and not self._tail.endswith(b"\n"):
                 self._tail += b"\n"
             self._channel = output.channel

@@ -66,6 +66,8 @@ class Watch:
                     return Finding("signal", status=number)
             if self.update.ended:
                 return Finding("exit", status=self.update.exit_status)
+            if self.update.lost and not self.paused:
+                return Finding("stall", self.update.lost, "dead-rank")
             with context.despite_faults("judging the job"):
                 if finding := self._judge():
                     return finding
@@ -86,9 +88,11 @@ class Watch:
         """Whether a verdict has been overtaken. A capture takes seconds, and the kill must rest on the present."""
         self.poll(0.0)
         paused = Task((self._context.job.state_dir / requests.PAUSE).exists).wait(1.0)
-        if paused or self.trail.paused:
+        if self.update.lost:
+            return False
+        if held := bool(paused) or self.trail.paused or self.update.blocked:
             self.judge.withdraw_verdict()
-        return bool(paused) or self.trail.paused or self.update.ended or self.trail.reading.advances != since
+        return held or self.update.ended or self.trail.reading.advances != since
 
     def publish(self, state: str) -> None:
         context, reading, now = self._context, self.trail.reading, time.monotonic()

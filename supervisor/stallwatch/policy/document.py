@@ -30,6 +30,10 @@ def read_file(path: str, source: str) -> Node:
             data = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise PolicyError(f"cannot read the policy file: {error.strerror}", source) from None
+    return read_bytes(data, source)
+
+
+def read_bytes(data: bytes, source: str) -> Node:
     if len(data) > LARGEST_FILE:
         raise PolicyError(f"is larger than the limit of {LARGEST_FILE // 1024} KiB for a policy", source)
     text = re.sub(r"\r+\n?", "\n", data.decode(_encoding(data), errors="replace")).strip("\ufeff\x1a")

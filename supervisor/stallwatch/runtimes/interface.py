@@ -1,7 +1,7 @@
 """What the loop needs of a place where a job runs. All that crosses it is plain data, from one node or from many."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -23,6 +23,7 @@ class Output(Struct):
     channel: int
     data: bytes
     after_gap: bool = False  # earlier bytes were passed on to the user, but not kept for us
+    echo: bool = False  # another node counts the same steps, so this is for the log alone
 
 
 class Update(Struct):
@@ -36,6 +37,7 @@ class Update(Struct):
     written_files: list[str] = []  # open for writing in the job's processes
     commands: list[tuple[list[str], str]] = []  # of ranks not reported before, each with its folder
     gpus: list[Gpu] = []  # a routine reading, now and then
+    lost: str = ""  # says which node has left the attempt for good, so that it cannot go on
     ended: bool = False
     exit_status: int | None = None  # None after the end: it could not be learned
 
@@ -71,3 +73,14 @@ class Runtime(Protocol):
 
     def release(self) -> int:
         """Let go of an attempt that has ended. Counts the processes that it leaves running."""
+
+
+@runtime_checkable
+class Replaceable(Protocol):
+    """A runtime whose nodes come and go while the supervisor stays."""
+
+    def assemble(self, told_to_end: Callable[[], bool]) -> str | None:
+        """Wait until every node is there and idle. Or else say why the job can only be observed from now on."""
+
+    def replace(self, hosts: list[str]) -> None:
+        """Ask for others in place of these nodes, or of all if none is named."""
