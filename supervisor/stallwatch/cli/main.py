@@ -23,6 +23,9 @@ _COMMANDS = (
     "policy",
     "doctor",
     "daemon",
+    "inject",
+    "webhook",
+    "sidecar",
 )
 
 

@@ -27,6 +27,10 @@ def command(words: tuple[str, ...], state_dir: str | None, **settings: Any) -> N
       stallwatch run -- torchrun --nproc-per-node 8 train.py --output_dir out
     """
     supervising.fill_closed_streams()
+    if "STALLWATCH_POD" in os.environ:  # set by the Kubernetes webhook
+        from stallwatch.kubernetes.wrapper import wrap
+
+        supervising.leave(wrap(words))
     policy, cwd = supervising.policy_from(**settings), supervising.current_folder()
     folder = Path(state_dir).expanduser().absolute() if state_dir else default_state_dir(words, cwd)
     job = Job(list(words), environment_on_entry(), cwd, folder)

@@ -1,0 +1,49 @@
+"""Writes the chart's values.schema.json, which holds the policy's own schema. Run it after a change to the policy."""
+
+import json
+from pathlib import Path
+
+from stallwatch.policy.model import POLICY
+
+PATH = Path(__file__).parent / "stallwatch" / "values.schema.json"
+_SWITCH, _TEXT = {"type": "boolean"}, {"type": "string"}
+
+
+def _section(**properties):
+    return {"type": "object", "additionalProperties": False, "properties": properties}
+
+
+def _list(pattern):
+    return {"type": "array", "uniqueItems": True, "items": _TEXT | {"pattern": pattern}}
+
+
+def _bare(schema, names=False):
+    """Without the prose and the defaults, which Helm does not use."""
+    if isinstance(schema, dict):
+        kept = (key for key in schema if names or key not in ("description", "default"))
+        return {key: _bare(schema[key], key == "properties" and not names) for key in kept}
+    return list(map(_bare, schema)) if isinstance(schema, list) else schema
+
+
+def schema():
+    quantities = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
+    values = _section(
+        image=_section(
+            repository=_TEXT,
+            tag={"type": ["string", "integer"]},
+            pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]},
+            pullSecrets=_list("^[a-z0-9.-]+$"),
+        ),
+        namespaces=_list("^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"),
+        policy=_bare(POLICY.schema()),
+        limits=_section(commands=_SWITCH, notify=_list("^[A-Za-z][A-Za-z0-9+.-]*://"), deletePods=_SWITCH),
+        wrap=_SWITCH,
+        resources=_section(requests=quantities, limits=quantities),
+        webhook=_section(enabled=_SWITCH, replicas={"type": "integer", "minimum": 1}, certManager=_SWITCH),
+    )
+    values["properties"]["global"] = {"type": "object"}  # a parent chart passes it
+    return {"$schema": "http://json-schema.org/draft-07/schema#"} | values
+
+
+if __name__ == "__main__":
+    PATH.write_text(json.dumps(schema(), indent=1) + "\n")

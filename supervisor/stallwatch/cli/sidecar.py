@@ -1,0 +1,20 @@
+"""`stallwatch sidecar`: a supervised pod's link to the Kubernetes API."""
+
+import click
+
+from stallwatch.cli import supervising
+
+
+@click.command()
+def command() -> None:
+    """Coordinate a Kubernetes pod with the rest of its job, and publish Events, status and metrics.
+
+    It takes its settings from the pod, to which the webhook or `stallwatch inject` adds it.
+
+    \b
+    Example:
+      stallwatch sidecar
+    """
+    from stallwatch.kubernetes.sidecar_main import run_sidecar
+
+    supervising.leave(run_sidecar())

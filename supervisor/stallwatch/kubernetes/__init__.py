@@ -1,0 +1,1 @@
+"""Kubernetes: what is added to a pod, and how the pods of one job act as one."""

@@ -1,0 +1,22 @@
+"""Names that manifests, the chart and the image agree on."""
+
+from pathlib import Path
+
+ENABLED = "stallwatch/enabled"
+POLICY = "stallwatch/policy"
+CONTAINER = "stallwatch/container"
+GROUP = "stallwatch/group"
+SIZE = "stallwatch/size"
+WRAP = "stallwatch/wrap"
+JOB_LABEL = "stallwatch/job"  # on the record of a run
+
+SIDECAR = "stallwatch"
+NAMESPACE_POLICY = "stallwatch-policy"  # a ConfigMap
+POLICY_KEY = "policy.yaml"
+SETTINGS_VARIABLE = "STALLWATCH_POD"
+JUDGE_PORT = 7437
+
+PROGRAMS = Path("/opt/stallwatch")  # in stallwatch's own image
+SHARED = Path("/.stallwatch")
+ABOUT_POD = Path("/.stallwatch-pod")
+WATCHED_MARK = Path("/.stallwatch-watched")  # mounted only in a container that is watched from outside
