@@ -1,5 +1,6 @@
 """The two locks of a state directory. The kernel drops each when its holder dies, so neither can go stale."""
 
+import contextlib
 import fcntl
 import os
 import time
@@ -13,12 +14,9 @@ JOB_LOCK = "job.lock"  # held by the relay, which lives as long as the job
 _PATIENCE_SECONDS = 0.5  # `is_held` takes the lock for an instant
 
 
-def acquire(path: Path) -> int | None:
+def acquire(path: Path, must_write: bool = True) -> int | None:
     """A descriptor that holds the lock, or None if another process does."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    except OSError as error:
-        raise StallwatchError(f"cannot write in the state directory {path.parent}: {error.strerror}") from error
+    descriptor = _open(path, must_write)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
@@ -34,6 +32,16 @@ def acquire(path: Path) -> int | None:
             raise StallwatchError(
                 f"cannot lock {path}: {error.strerror}; give a --state-dir on a file system that has flock"
             ) from error
+
+
+def _open(path: Path, must_write: bool) -> int:
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    except OSError as error:
+        if not must_write:
+            with contextlib.suppress(OSError):
+                return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+        raise StallwatchError(f"cannot write in the state directory {path.parent}: {error.strerror}") from error
 
 
 def is_held(path: Path) -> bool:

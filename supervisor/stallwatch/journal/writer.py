@@ -19,6 +19,7 @@ KEPT_CAPTURES = 20
 KEPT_RUNS = 10
 TIMELINE_POINTS = 400
 
+_RETRY_SECONDS = 1.0
 _CAPTURES = "incidents"
 _EARLIER_RUNS = "earlier-runs"
 
@@ -82,17 +83,22 @@ class Journal:
             self._changed.notify_all()
 
     def _write_forever(self) -> None:
+        unwritten: Callable[[], None] | None = None  # a successor needs the journal to find the job
         while True:
             with self._changed:
                 self._writing = False
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._pending)
+                if not self._changed.wait_for(lambda: self._pending, _RETRY_SECONDS if unwritten else None):
+                    assert unwritten
+                    self._pending[JOURNAL] = unwritten
                 key = next(iter(self._pending))
                 write = self._pending.pop(key)
                 self._writing = True
+            unwritten = write if key == JOURNAL else unwritten
             try:
                 write()
-                self._failing = self._failing and key != JOURNAL
+                if key == JOURNAL:
+                    self._failing, unwritten = False, None
             except OSError as error:
                 if not self._failing:
                     self._warn(f"cannot write in {self.state_dir} ({error.strerror}); supervision goes on unrecorded")

@@ -39,7 +39,7 @@ class LocalRuntime:
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def start(self, launch: Launch) -> None:
-        lock = locks.acquire(self._lock_path)
+        lock = locks.acquire(self._lock_path, must_write=False)  # a disk that has turned read-only stops no restart
         if lock is None:
             raise StallwatchError(
                 f"a job of {self._lock_path.parent} is still running, out of this stallwatch's reach "
