@@ -5,6 +5,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends binutils ca-cer
 COPY --from=micromamba /bin/micromamba /usr/local/bin/
 COPY pyproject.toml README.md LICENSE /source/
 COPY supervisor /source/supervisor
+COPY slurm /source/slurm
 COPY image /source/image
 RUN bash /source/image/build.sh /image
 

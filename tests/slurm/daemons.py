@@ -30,7 +30,7 @@ class Daemon:
 
     def pace_of(self, job):
         path = self.state / "jobs.json"
-        return json.loads(path.read_text()).get(job.id, {}).get("pace", {}) if path.exists() else {}
+        return json.loads(path.read_text())["jobs"].get(job.id, {}).get("pace", {}) if path.exists() else {}
 
     def start(self):
         words = ["stallwatch", "daemon", "--state-dir", self.state, *(f"--set={each}" for each in self._settings)]

@@ -16,7 +16,13 @@ from stallwatch.slurm.daemon.following import Memory
 from stallwatch.slurm.jobs import JobInfo
 
 _JOBS = "jobs.json"
+_FORMAT_VERSION = 1
 _MOST_INCIDENTS = 1000
+
+
+class _Jobs(msgspec.Struct):
+    format_version: int
+    jobs: dict[int, Memory]
 
 
 class Store:
@@ -34,14 +40,16 @@ class Store:
 
     def recall(self) -> dict[int, Memory]:
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-            return msgspec.json.decode((self._folder / _JOBS).read_bytes(), type=dict[int, Memory])
+            stored = msgspec.json.decode((self._folder / _JOBS).read_bytes(), type=_Jobs)
+            if stored.format_version <= _FORMAT_VERSION:  # otherwise the pace is learned again
+                return stored.jobs
         return {}
 
     def remember(self, memories: dict[int, Memory]) -> None:
-        self._write(self._folder / _JOBS, memories)
+        self._write(self._folder / _JOBS, _Jobs(_FORMAT_VERSION, memories))
 
     def add_incident(self, job: JobInfo, incident: Incident) -> None:
-        record = {"job": job.name, "uid": job.uid, **incident_json(incident)}
+        record = {"format_version": _FORMAT_VERSION, "job": job.name, "uid": job.uid, **incident_json(incident)}
         record["groups"] = [group_json(group) for group in incident.groups]
         self._write(self._incidents / f"{time.time():.0f}-{job.id}.json", record)
 
