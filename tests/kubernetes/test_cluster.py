@@ -118,7 +118,8 @@ def test_two_pods_of_real_torch_resume_together_from_the_last_whole_checkpoint(t
         job.container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
         job.container["resources"] = {"requests": {"cpu": "100m"}, "limits": {"cpu": 2, "memory": "2Gi"}}
     # The lab has no DNS.
-    meet = "[ $RANK = 1 ] || echo $IP >$FOLDER/ip; until [ -s $FOLDER/ip ]; do sleep 0.1; done; read MASTER_ADDR <$FOLDER/ip"
+    meet = "[ $RANK = 1 ] || echo $IP >$FOLDER/ip; until [ -s $FOLDER/ip ]; do sleep 0.1; done"
+    meet += "; read MASTER_ADDR <$FOLDER/ip"
     job.container["command"] = ["sh", "-c", f'{meet}; export MASTER_ADDR; exec python3 {launcher} "$@"', "sh"]
     job.container["args"] = ["/data/jobs/ddp.py", "--output_dir", job.out]
     job.start(backoffLimit=0)

@@ -45,3 +45,12 @@ def test_people_get_two_units_at_most(seconds, text):
 @given(st.floats(0, 3e8) | st.integers(0, 10**8))
 def test_the_exact_form_reads_back(seconds):
     assert parse_duration(exact_duration(seconds)) == seconds
+
+
+@settings(derandomize=True, deadline=None, max_examples=1000)
+@given(st.text() | st.text("0123456789.:-+e smhdw²٣\0\n", max_size=70))
+def test_any_text_is_a_finite_duration_or_gets_a_short_reason(text):
+    try:
+        assert 0 <= parse_duration(text) <= 3650 * 86400
+    except StallwatchError as error:
+        assert len(str(error)) < 1000 and str(error).isprintable()

@@ -21,7 +21,7 @@ _MOST_INCIDENTS = 1000
 
 
 class _Jobs(msgspec.Struct):
-    format_version: int
+    version: int
     jobs: dict[int, Memory]
 
 
@@ -41,7 +41,7 @@ class Store:
     def recall(self) -> dict[int, Memory]:
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
             stored = msgspec.json.decode((self._folder / _JOBS).read_bytes(), type=_Jobs)
-            if stored.format_version <= _FORMAT_VERSION:  # otherwise the pace is learned again
+            if stored.version <= _FORMAT_VERSION:  # otherwise the pace is learned again
                 return stored.jobs
         return {}
 
@@ -49,7 +49,7 @@ class Store:
         self._write(self._folder / _JOBS, _Jobs(_FORMAT_VERSION, memories))
 
     def add_incident(self, job: JobInfo, incident: Incident) -> None:
-        record = {"format_version": _FORMAT_VERSION, "job": job.name, "uid": job.uid, **incident_json(incident)}
+        record = {"version": _FORMAT_VERSION, "job": job.name, "uid": job.uid, **incident_json(incident)}
         record["groups"] = [group_json(group) for group in incident.groups]
         self._write(self._incidents / f"{time.time():.0f}-{job.id}.json", record)
 
