@@ -1,4 +1,4 @@
-"""The two-rank job that peers.py gives to every supervisor. It resumes by itself, and notes the time of what it does."""
+"""The two-rank job that peers.py gives to every supervisor. It resumes by itself, and notes when things happen."""
 
 import argparse
 import os
@@ -48,7 +48,7 @@ if options.heartbeats:
     monitor.init_workload_monitoring()
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
 optimizer, first = torch.optim.SGD(model.parameters(), lr=0.01), 1
-if saved := sorted(Path("out").glob("step-*.pt")):
+if saved := sorted(Path("run").glob("step-*.pt")):
     state = torch.load(saved[-1])
     model.load_state_dict(state["model"])
     first = state["step"] + 1
@@ -65,6 +65,6 @@ for step in range(first, 1 << 30):
         print(f"step {step} loss {loss.item():.4f}", flush=True)
         note("resumed" if resumed else "step")
         if options.fault and step % SAVE_EVERY == 0:
-            Path("out").mkdir(exist_ok=True)
+            Path("run").mkdir(exist_ok=True)
             torch.save({"model": model.state_dict(), "step": step}, "draft")
-            os.replace("draft", f"out/step-{step:06}.pt")
+            os.replace("draft", f"run/step-{step:06}.pt")

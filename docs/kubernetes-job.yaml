@@ -17,7 +17,7 @@ spec:
   podFailurePolicy:
     rules:
       - action: Ignore  # an evicted pod is replaced, and uses up none of backoffLimit
-        onPodConditions: [{type: DisruptionTarget}]
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
       - action: FailJob  # stallwatch has given up: free the GPUs now
         onExitCodes: {containerName: train, operator: In, values: [124]}
   template:

@@ -27,6 +27,7 @@ rm -rf "$runtime"/{compiler_compat,conda-meta,etc,include,man,sbin,share,*-conda
 find "$runtime/bin" -mindepth 1 ! -name python ! -name "python$version" ! -name py-spy ! -name stallwatch -delete
 # Of the shared libraries, only those that Python's own modules load stay.
 kept=$(ldd "$python" "$library"/lib-dynload/*.so | awk '$2 == "=>" {print $3}' | xargs realpath -eq | sort -u)
+kept+=$'\n'$(realpath "$runtime/lib/libgcc_s.so.1")  # wheels count on the system's, which a small image may lack
 for file in "$runtime"/lib/*; do
   [ "$file" = "$library" ] || grep -qxF "$(realpath -m "$file")" <<<"$kept" || rm -rf "$file"
 done

@@ -84,10 +84,10 @@ class Bench:
         return json.loads(self.ask("report", self.state, "--json").stdout)
 
     def journal(self):
-        return json.loads(self.read("state/run.json") or "{}")
+        return json.loads(self.read(self.state / "run.json") or "{}")
 
     def case(self, number=1):
-        return json.loads(self.read(f"state/incidents/{number:04}/case.json"))
+        return json.loads(self.read(self.state / f"incidents/{number:04}/case.json"))
 
     def read(self, name):
         path = self.folder / name

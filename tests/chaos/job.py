@@ -98,19 +98,19 @@ def save(step, state):
     files["trainer_state.json"] = json.dumps({"global_step": step, "state": state}).encode()
     cut = take_order("order-save")
     for number, (name, content) in enumerate(files.items()):
-        write(f"out/checkpoint-{step}", {name: content[: len(content) // 2]})
+        write(f"run/checkpoint-{step}", {name: content[: len(content) // 2]})
         if cut and int(cut) % len(files) == number:
             record("tearing", step)
             threading.Event().wait()
-        write(f"out/checkpoint-{step}", {name: content})
+        write(f"run/checkpoint-{step}", {name: content})
     record("saved", step)
 
 
 def resume():
-    step = max((int(each.name.split("-")[1]) for each in Path("out").glob("checkpoint-*")), default=0)
-    if step and os.environ.get("STALLWATCH_CHECKPOINT") != os.path.abspath(f"out/checkpoint-{step}"):
+    step = max((int(each.name.split("-")[1]) for each in Path("run").glob("checkpoint-*")), default=0)
+    if step and os.environ.get("STALLWATCH_CHECKPOINT") != os.path.abspath(f"run/checkpoint-{step}"):
         record("violations", f"the newest folder is {step}, but I was given {os.environ.get('STALLWATCH_CHECKPOINT')}")
-    return step, json.loads(Path(f"out/checkpoint-{step}/trainer_state.json").read_text())["state"] if step else ""
+    return step, json.loads(Path(f"run/checkpoint-{step}/trainer_state.json").read_text())["state"] if step else ""
 
 
 def train(rank, peer):

@@ -45,7 +45,7 @@ class Soak:
 
     def supervise(self):
         settings = {"stall__after": DEADLINE, "restart__max": 10_000, "restart__grace": 1, "restart__backoff": 0.1}
-        self.supervisor = self.bench.spawn(self.bench.command([*JOB, "train"], "--checkpoints", "out", **settings))
+        self.supervisor = self.bench.spawn(self.bench.command([*JOB, "train"], "--checkpoints", "run", **settings))
         self.until(lambda: self.bench.journal().get("supervisor_pid") == self.supervisor.pid, "stallwatch to begin")
 
     def replace_supervisor(self, after=0.0):
@@ -103,7 +103,7 @@ class Soak:
         saved = self.numbers("saved")
         assert saved == sorted(set(saved)), "a restart passed over a whole checkpoint"
         for step in saved:
-            stored = json.loads(self.bench.read(f"out/checkpoint-{step}/trainer_state.json"))
+            stored = json.loads(self.bench.read(f"run/checkpoint-{step}/trainer_state.json"))
             assert stored["state"] == state_at(step)
         self.neighbour.communicate(timeout=90)
         assert self.neighbour.returncode == 0, self.bench.read("neighbour-err")

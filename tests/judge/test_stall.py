@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from stallwatch.journal.records import Pace
+from stallwatch.judge.proof import is_suspended, launcher_is_restarting
 from stallwatch.judge.stall import Judge, Observation
 from stallwatch.policy.model import Stall
 from stallwatch.probes.snapshot import Departure, Frame, LockWait, Process, Snapshot, Thread
@@ -167,3 +168,9 @@ def test_over_a_week_no_healthy_stretch_is_a_stall_and_every_hang_is(seed):
         assert job.verdict.deadline_seconds <= took <= job.verdict.deadline_seconds + 2 * job.tick
         lived, hangs = lived + min(job.now, 6 * HOUR), hangs + 1
     assert hangs > 20
+
+
+@pytest.mark.parametrize(("how", "suspended"), [("error", False), ("clean", True), ("killed", True)])
+def test_a_stopped_launcher_is_no_suspension_once_its_ranks_have_run_into_an_error(how, suspended):
+    job = [Snapshot("node", 0.0, 0.0, [Process(9, role="launcher", state="T")], [Departure(10, 0, how)])]
+    assert is_suspended(job) == launcher_is_restarting(job) == suspended

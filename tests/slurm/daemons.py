@@ -6,7 +6,7 @@ import subprocess
 
 from tests.support import wait_for
 
-QUICK = ("stall.after=3s", "daemon.calls=3600")
+QUICK = ("stall.after=3s", "daemon.calls=3600", "daemon.stalls=100")  # the tests share a cluster, and its marks
 
 
 class Daemon:

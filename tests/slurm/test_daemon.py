@@ -2,8 +2,6 @@
 
 import os
 
-import pytest
-
 from tests.slurm.batch import RANKS, Batch, line_of_the_hang
 from tests.slurm.daemons import QUICK, daemon_on
 from tests.slurm.lab import ON_THE_CLUSTER, USERS
@@ -12,12 +10,6 @@ pytestmark = ON_THE_CLUSTER
 
 OPT_IN = "--comment=stallwatch"
 HANGS = f"srun {RANKS} --steps 10 --fault hang"
-
-
-@pytest.fixture(autouse=True)
-def forget_earlier_stalls(lab):
-    for job in lab.run("squeue", "-h", "-t", "all", "-o", "%A").stdout.split():
-        lab.run("scontrol", "update", f"JobId={job}", "AdminComment=", check=False)
 
 
 def alone_on(host):
@@ -72,7 +64,8 @@ def test_it_starts_by_observing_and_outlives_its_own_restart_and_the_controller(
     assert lab.run("ls", "/dev/shm", host="n1").stdout == "000009_locals\n"
 
 
-def test_it_holds_back_when_many_jobs_on_several_nodes_stall_at_once(lab):
+def test_it_holds_back_when_many_jobs_on_several_nodes_stall_at_once(lab_without_cgroups):
+    lab = lab_without_cgroups  # its own, where no job has stalled before
     settings = (*QUICK, "daemon.action=cancel", "daemon.stalls=1")
     with daemon_on(lab, "n1", *settings, "daemon.action=notify") as first, daemon_on(lab, "n2", *settings) as second:
         earlier = Batch(lab, *alone_on("n1"), OPT_IN)

@@ -44,7 +44,7 @@ def launcher_is_restarting(snapshots: Sequence[Snapshot]) -> bool:
     ranks = [rank for snapshot in snapshots for rank in snapshot.ranks]
     gone = [each for snapshot in snapshots for each in snapshot.departures]
     if not ranks:
-        return bool(gone)
+        return bool(gone) and not _launcher_slept_through_a_failure(snapshots)
     return any(each.how != "clean" for each in gone) and any(map(_has_restarts_left, ranks))
 
 
@@ -62,4 +62,13 @@ def is_suspended(snapshots: Sequence[Snapshot]) -> bool:
         for each in leads
     ):
         return True
+    if _launcher_slept_through_a_failure(snapshots):
+        return False
     return bool(leads) and all(each.state == "T" or each.wait_channel in _FREEZER_CHANNELS for each in leads)
+
+
+def _launcher_slept_through_a_failure(snapshots: Sequence[Snapshot]) -> bool:
+    """A rank that raised an error was running, so only the launcher was stopped, and it will never notice."""
+    processes = [each for snapshot in snapshots for each in snapshot.processes]
+    failed = any(gone.declared and gone.how == "error" for snapshot in snapshots for gone in snapshot.departures)
+    return failed and {each.role for each in processes} == {"launcher"} and any(each.state == "T" for each in processes)

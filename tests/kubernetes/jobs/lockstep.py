@@ -64,6 +64,7 @@ signal.signal(signal.SIGTERM, on_sigterm)
 os.umask(0)
 attempt, resume = int(os.environ.get("STALLWATCH_ATTEMPT", 0)), arguments.resume
 if arguments.on_its_own:
+    time.sleep(1.5)  # a trainer's imports, within which the sidecar holds a new container still
     starts = FOLDER / f"starts-{RANK}.jsonl"
     attempt = len(starts.read_text().splitlines()) if starts.exists() else 0
     resume = max(map(str, FOLDER.glob("out/step-*")), key=lambda path: int(path.rpartition("-")[2]), default=None)
