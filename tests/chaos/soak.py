@@ -45,6 +45,7 @@ class Soak:
 
     def supervise(self):
         settings = {"stall__after": DEADLINE, "restart__max": 10_000, "restart__grace": 1, "restart__backoff": 0.1}
+        settings["restart__shutdown"] = 3  # for so long a stop waits on saves, and orphaned ranks never cease to save
         self.supervisor = self.bench.spawn(self.bench.command([*JOB, "train"], "--checkpoints", "run", **settings))
         self.until(lambda: self.bench.journal().get("supervisor_pid") == self.supervisor.pid, "stallwatch to begin")
 

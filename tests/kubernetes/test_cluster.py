@@ -51,9 +51,11 @@ def training(lab):
         return made[-1]
 
     yield make
+    dossiers = "\n".join(each.dossier() for each in made)
+    print(dossiers)
     for each in made:
-        print(each.dossier())
         each.remove()
+    assert "Internal error" not in dossiers
 
 
 @pytest.fixture(scope="module", autouse=True)

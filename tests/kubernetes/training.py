@@ -26,7 +26,10 @@ class Training:
             "image": "lab/python",
             "imagePullPolicy": "Never",
             "command": LOCKSTEP,
-            "env": [{"name": "RANK", "valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{INDEX}']"}}}],
+            "env": [
+                {"name": name, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.{field}"}}}
+                for name, field in (("RANK", f"labels['{INDEX}']"), ("POD", "name"))
+            ],
             "volumeMounts": [{"name": "data", "mountPath": "/data"}],
         }
         self.spec = {

@@ -30,7 +30,7 @@ def test_a_job_is_diagnosed_across_its_nodes_and_left_as_it_was(lab):
 
     with lab.frozen("n2"):
         found = inspect(job)
-    assert (found["cause"], found["culprits"][0]["host"]) == ("dead-rank", "n2")
+    assert (found["cause"], [each["host"] for each in found["culprits"]]) == ("dead-rank", ["n2"]), found
     assert "n2 does not answer" in found["summary"]
 
 

@@ -52,14 +52,22 @@ def test_an_advancing_job_costs_the_controller_nothing(lab):
 
 def test_no_task_and_no_orphan_of_the_old_step_writes_once_the_new_one_runs(lab_without_cgroups):
     """Without cgroups Slurm loses sight of a daemon. With `-o`, srun passes nothing to the relay."""
-    job = Batch(lab_without_cgroups, f"{RUN} -- srun -o tasks.log {RANKS} --steps 20 --fault hang --stubborn")
+    job = Batch(lab_without_cgroups, f"{RUN} -- srun -o tasks.log {RANKS} --stubborn")
+    job.wait_for(lambda: "Following" in job.log, "the log to be found")
+    job.touch("out/hang")
+    job.wait_for(lambda: job.text("out/fault"), "the hang")
+    (job.folder / "out/hang").unlink()
+    job.wait_for(lambda: len(job.starts) == 4, "the restart")
+    hung_at = job.report()["incidents"][0]["step"]
+    job.wait_for(lambda: (job.report()["step"] or 0) > hung_at, "the new step's log to be followed")
+    job.touch("out/finish")
     assert job.wait_for_end() == "COMPLETED", job.log
     assert job.starts == TWO_ATTEMPTS
     assert job.text("out/signals-1") == "SIGTERM\nSIGTERM\n"  # the rank's, and its orphan's
     restarted = min(float(line.split()[0]) for line in job.text("out/starts").splitlines() if line.endswith(" 1"))
     assert max(float(job.text(f"out/orphan-{rank}").split()[-1]) for rank in (0, 1)) < restarted
-    assert re.findall(r"step (\d+)/", job.text("tasks.log")) == [str(step) for step in range(1, 21)]
-    assert job.report()["step"] == 20
+    last = int(job.text("out/position"))
+    assert re.findall(r"step (\d+)/", job.text("tasks.log")) == [str(step) for step in range(1, last + 1)]
 
 
 @pytest.mark.parametrize(("options", "fault"), [("", "kill"), ("--kill-on-bad-exit", "crash")])

@@ -1,5 +1,6 @@
 """A run as plain text, for the terminal."""
 
+import os
 import shlex
 from pathlib import Path
 
@@ -34,6 +35,6 @@ def render_text(run: Run, state_dir: Path) -> str:
 
 def _describe(incident: Incident, state_dir: Path) -> str:
     facts = [Fact("when", f"{moment(incident.time)}, in attempt {incident.attempt}"), *summary.incident_facts(incident)]
-    if incident.capture and (state_dir / incident.capture).is_dir():
+    if incident.capture and os.path.isdir(state_dir / incident.capture):  # a sidecar may not look in there
         facts.append(Fact("capture", str(state_dir / incident.capture)))
     return "\n".join(lay_out(summary.headline(incident), facts))

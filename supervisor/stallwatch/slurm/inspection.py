@@ -45,4 +45,6 @@ def fleet_for(job: JobInfo) -> Fleet:
     if problem := fleet.start(""):
         fleet.close()
         raise StallwatchError(f"cannot look into job {job.name}: {problem}")
+    # srun gives up the whole step over one silent node, and a log that came late would pass for progress.
+    fleet.revive()
     return fleet

@@ -34,6 +34,7 @@ _SRUN_EXIT_SECONDS = 3.0
 _STEP_END_PAUSES = (0.3, 0.7, 2.0, 4.0)
 _STOP_SECONDS = 600.0  # beyond the grace: a save, a large rank's exit and the GPU driver can each take minutes
 _FIRST_FILE_CHANNEL = 2
+_EARLY_SECONDS = 10.0
 
 
 class SlurmRuntime:
@@ -48,8 +49,9 @@ class SlurmRuntime:
         self._expects_srun = spans_nodes or any(re.search(r"\bsrun\b", word) for word in command)
         self._fleet_start: Task[None] | None = None
         self._own_signals: dict[int, float] = {}
-        self._logs = Logs(from_the_end=True)
+        self._logs = Logs(skip_the_past=True)
         self._log_bytes = 0
+        self._began = time.monotonic()
         self._reading, self._finding = Chore(lambda: self._logs.read()), Chore(self._find_logs)
 
     def start(self, launch: Launch) -> None:
@@ -162,7 +164,8 @@ class SlurmRuntime:
     def _turn_to(self, token: str) -> None:
         self._await_fleet()
         self._tree, self._token = StepTree(None, token, self._allocation.job_id), token
-        self._logs, self._log_bytes = Logs(from_the_end=True), 0
+        self._logs, self._log_bytes = Logs(skip_the_past=True, earlier=self._logs), 0
+        self._began = time.monotonic()
         self.fleet.revive()
         self.fleet.follow(token)
 
@@ -235,7 +238,8 @@ class SlurmRuntime:
         """What `srun -o` keeps from the relay."""
         self._finding.collect()
         if self._tree.sruns:
-            self._finding.begin_every(2.0, longest=20.0)
+            early = time.monotonic() - self._began < _EARLY_SECONDS  # steps from before a log is found go unseen
+            self._finding.begin_every(0.0 if early else 2.0, longest=20.0)
         output = self._reading.collect() or []
         if self._logs.descriptors:
             self._reading.begin_every(0.0)

@@ -34,7 +34,7 @@ parser.add_argument("--resume")
 resume = parser.parse_args().resume
 start = {"attempt": ATTEMPT, "resume": resume, "shm": os.listdir("/dev/shm"), "user": os.getuid()}
 with open(FOLDER / f"starts-{RANK}.jsonl", "a") as file:
-    file.write(json.dumps(start | {"pod": os.environ["HOSTNAME"]}) + "\n")
+    file.write(json.dumps(start | {"pod": os.environ["POD"]}) + "\n")
 with open(f"/dev/shm/nccl-rank{RANK}{ATTEMPT}", "w+b") as file:  # what NCCL leaves when it is killed
     file.truncate(4096)
     segment = mmap.mmap(file.fileno(), 4096)

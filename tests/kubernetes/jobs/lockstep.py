@@ -52,7 +52,7 @@ def all_reduce(step):
 
 def on_sigterm(number, frame):
     time.sleep(1)  # a save
-    note("sigterms", pod=os.environ["HOSTNAME"], attempt=attempt)
+    note("sigterms", pod=os.environ["POD"], attempt=attempt)
     sys.exit(0)
 
 
@@ -69,7 +69,7 @@ if arguments.on_its_own:
     attempt = len(starts.read_text().splitlines()) if starts.exists() else 0
     resume = max(map(str, FOLDER.glob("out/step-*")), key=lambda path: int(path.rpartition("-")[2]), default=None)
 step = int(Path(resume, "state").read_text()) if resume else 0
-note("starts", attempt=attempt, resume=resume, pod=os.environ["HOSTNAME"], time=time.time(), user=os.getuid())
+note("starts", attempt=attempt, resume=resume, pod=os.environ["POD"], time=time.time(), user=os.getuid())
 while True:
     step += 1
     load_batch(step)
