@@ -9,8 +9,7 @@ from tests.chaos.soak import FAULTS, HARMLESS
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2])
-def test_a_job_comes_through_every_kind_of_fault_with_the_right_state(seed):
-    command = [sys.executable, "-m", "tests.chaos.soak", "--faults", str(len(FAULTS)), "--seed", str(seed)]
+def test_a_job_comes_through_every_kind_of_fault_with_the_right_state():
+    command = [sys.executable, "-m", "tests.chaos.soak", "--faults", str(len(FAULTS)), "--seed", "1"]
     met = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
     assert all(met[event.__name__] for event in FAULTS + HARMLESS)

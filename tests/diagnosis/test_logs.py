@@ -136,4 +136,4 @@ def test_the_exception_that_ended_a_rank_outranks_one_that_was_printed():
 def test_every_cause_has_advice_and_is_in_the_manual():
     page = (ROOT / "docs" / "causes.md").read_text()
     assert [cause for cause in CAUSES if f"| `{cause}` |" not in page] == []
-    assert set(CAUSES) - set(advice.CAUSES) == set()
+    assert set(CAUSES) <= set(advice.CAUSES)

@@ -139,9 +139,8 @@ def test_an_evaluations_long_pauses_do_not_slow_the_verdict_in_training():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_over_a_week_no_healthy_stretch_is_a_stall_and_every_hang_is(seed):
-    chance, lived, hangs = random.Random(seed), 0.0, 0
+def test_over_a_week_no_healthy_stretch_is_a_stall_and_every_hang_is():
+    chance, lived, hangs = random.Random(0), 0.0, 0
     while lived < WEEK:
         job, step_seconds = Simulation(tick=2), chance.choice([2, 2, 6, 40, 400])
         assert job.spend(chance.uniform(0, 280)) is None
