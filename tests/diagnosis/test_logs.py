@@ -137,3 +137,11 @@ def test_every_cause_has_advice_and_is_in_the_manual():
     page = (ROOT / "docs" / "causes.md").read_text()
     assert [cause for cause in CAUSES if f"| `{cause}` |" not in page] == []
     assert set(CAUSES) <= set(advice.CAUSES)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["srun: unrecognized option '--ntaks=2'", "slurmstepd-n1: error: execve(): pyhton: No such file or directory"],
+)
+def test_a_typo_in_sruns_command_is_the_users_error(line):
+    assert explain_log(f"{line}\nsrun: error: n1: task 0: Exited with exit code 2\n").cause == "user-error"

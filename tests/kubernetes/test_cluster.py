@@ -438,6 +438,7 @@ def test_pods_are_admitted_while_the_webhook_is_down_and_their_group_is_only_obs
     metadata, data = {"name": "stallwatch-policy", "namespace": "training"}, {"policy.yaml": "stall: {after: 3s}"}
     lab.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
     job.steer("hang-0", "0 8")
+    job.set_variables(ALL_PRINT=1)  # the other pod's output is out of sight
     lab.apply(job.pod(0))
     scale = ["scale", "-n", "stallwatch", "deployment/stallwatch", "--replicas"]
     lab.kubectl(*scale, 0)

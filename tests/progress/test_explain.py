@@ -81,3 +81,10 @@ def test_a_long_log_is_sampled_in_the_middle_and_says_so():
     noise = ("lorem ipsum " * 80 + "\n") * 4000
     document = json.loads(run((noise + "step 7/9 loss 1.0\n" + noise * 3 + OOM).encode(), "--json"))
     assert (document["step"], document["cause"], document["sampled"]) == (7, "cuda-oom", True)
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_stallwatchs_own_lines_in_a_log_change_nothing(bench, log_format):
+    assert bench.run(bench.script("steps(1, 7); {}['label']"), log_format=log_format, restart__backoff=0) == 1
+    document = json.loads(run((bench.read("out") + bench.read("err")).encode(), "--json"))
+    assert (document["step"], document["cause"]) == (7, "user-error")

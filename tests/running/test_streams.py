@@ -100,6 +100,7 @@ def test_a_command_that_cannot_be_found_or_run(bench):
     bench.touch("data.txt")
     assert bench.run(["no-such-command"]) == 127
     assert bench.run(["./data.txt"]) == 126
+    assert "Interrupted" not in bench.read("err")
     assert "no-such-command: command not found" in bench.read("err") and "Permission denied" in bench.read("err")
 
 

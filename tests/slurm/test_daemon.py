@@ -17,19 +17,21 @@ def alone_on(host):
 
 
 def test_an_unwrapped_job_is_rescued_and_the_others_are_left_running(lab):
-    settings = (*QUICK, "daemon.action=requeue", "daemon.partitions=watched")
+    settings = (*QUICK, "stall.startup=15s", "daemon.action=requeue", "daemon.partitions=watched")
     with daemon_on(lab, "n1", *settings) as daemon, daemon_on(lab, "n2", *settings) as second:
         # Slurm itself cannot say where this pattern leads.
         job = Batch(lab, HANGS, OPT_IN, "--output=%N-%4j.log", "--nodelist=n1,n2")
         lab.run("scontrol", "update", f"JobId={job.id}", "AdminComment=the site's own")
         not_opted_in = Batch(lab, *alone_on("n1"), "--partition=watched", user="bob")
         unwatched = Batch(lab, *alone_on("n1"), "--comment=no-stallwatch")
+        buffered = Batch(lab, "python -c 'import time; print(1); time.sleep(999)'", OPT_IN, "-N1", "--nodelist=n1")
         wrapped = Batch(lab, f"stallwatch run -- {HANGS}", OPT_IN, "--nodelist=n1,n2")
 
         daemon.wait_for(f"Job {job.id} of uid 61001: requeued")
         assert job.run("scontrol", "show", "job", job.id).stdout.count("BeginTime") == 0
         assert (job.wait_for_end(), job.field("RestartCnt")) == ("COMPLETED", "1")
         daemon.wait_for(f"Job {not_opted_in.id} of uid 61002: its owner was told")
+        daemon.wait_for(f"Job {buffered.id} of uid 61001: its owner was told (no step was ever read")
         daemon.wait_for(f"Job {wrapped.id} is left to its own stallwatch")
 
     where = f"rank 1 on n2, /opt/jobs/ranks.py:{line_of_the_hang('ranks.py')}"
@@ -38,7 +40,7 @@ def test_an_unwrapped_job_is_rescued_and_the_others_are_left_running(lab):
     assert [(each["action"], each["step"]) for each in job.report()["incidents"]] == [("requeue", 4)]
     assert {path.lstat().st_uid for path in job.folder.rglob("*") if path.name != "job.sh"} == {USERS["alice"]}
     assert "only a job with --comment=stallwatch is requeued" in not_opted_in.log
-    for other in (not_opted_in, unwatched, wrapped):
+    for other in (not_opted_in, unwatched, buffered, wrapped):
         assert (other.field("State"), other.field("RestartCnt")) == ("RUNNING", "0")
     assert f"job {unwatched.id} " not in daemon.log
     assert "Following" not in second.log  # it is no job's batch host

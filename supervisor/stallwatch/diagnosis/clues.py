@@ -10,6 +10,7 @@ from stallwatch.diagnosis.signatures import HARMLESS, SIGNATURES, SUSPECT, VERDI
 from stallwatch.diagnosis.tracebacks import Traceback, TracebackReader, rank_of
 from stallwatch.diagnosis.waits import wait_in
 from stallwatch.probes.snapshot import Frame
+from stallwatch.progress.lines import OWN_LINE
 
 LONGEST_LINE = 1200
 STEPS_THAT_OUTLIVE = 3  # a rank or two may still log a step after another has died
@@ -69,7 +70,7 @@ def clues_in(text: str) -> list[Clue]:
     known: dict[str, Signature | None] = {}
     steps = nans = relieved = 0
     last_step = last_nan = ""
-    for number, line in enumerate(_lines(text)):
+    for number, line in enumerate(_lines(OWN_LINE.sub("", text))):
         inside, ended = reader.read(line)
         if inside:
             continue

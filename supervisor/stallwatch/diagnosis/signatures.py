@@ -132,6 +132,7 @@ SIGNATURES = (
     _row("user-error", Weight.ROOT,
          r"assertion `~failed|device-side assert triggered|: error: (?:unrecognized|the following|argument)",
          r"can't open file '|: no module named|: command not found|duplicate gpu detected|error: no such option",
+         r"srun: (?:unrecognized|invalid) option|execve\(\): ~(?:no such file|permission denied)",
          r"flags parsing error|\b40[134] client error|repositorynotfound|gatedrepo|weights only load failed"),
     _row("user-error", Weight.SYMPTOM, r"illegal memory access|illegal_address|memory access fault by gpu"),
     _row("rank-divergence", Weight.ROOT, r"detected mismatch between collectives|op\.preamble\.length <= op\.nbytes"),

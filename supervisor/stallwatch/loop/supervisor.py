@@ -5,7 +5,7 @@ import signal
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from stallwatch.errors import StallwatchError
+from stallwatch.errors import CommandNotFound, CommandNotRunnable, StallwatchError
 from stallwatch.journal import locks, requests
 from stallwatch.journal.records import Attempt, Incident, Outcome
 from stallwatch.judge.action import DAY, REBUILD, Decision
@@ -54,9 +54,9 @@ class _Supervisor:
                 step = self._respond(step, step.next_finding())
         except StallwatchError as error:
             # A job that is out of reach may be training on, so its run stays open.
-            outcome: Outcome = (
-                "interrupted" if locks.is_held(self._context.job.state_dir / locks.JOB_LOCK) else "failed"
-            )
+            never_ran = isinstance(error, CommandNotFound | CommandNotRunnable)  # its relay may not have left yet
+            may_live = not never_ran and locks.is_held(self._context.job.state_dir / locks.JOB_LOCK)
+            outcome: Outcome = "interrupted" if may_live else "failed"
             self._close(End(outcome, error.exit_status, self._context.redactor.text(str(error))))
             raise
         return self._close(step)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from stallwatch.progress.bars import read_percent, split_bar
 from stallwatch.progress.counts import read_counts
+from stallwatch.progress.lines import OWN_LINE
 from stallwatch.progress.losses import is_overflow, training_loss
 from stallwatch.progress.numbers import INTEGER, amount
 from stallwatch.progress.sighting import Claim, Role, Sighting
@@ -55,6 +56,8 @@ class Line(Struct):
 
 def read_line(raw: bytes, patterns: Sequence[re.Pattern[str]]) -> Line:
     text = raw.decode(errors="replace")
+    if OWN_LINE.match(text):
+        return Line([])
     nested = "\x1b[A" in text
     text = _ESCAPE.sub("", text)
     line = Line([sighting for pattern in patterns if (sighting := _matched(pattern, text))])

@@ -76,7 +76,7 @@ class RelayLink:
             raise StallwatchError(f"the output relay ended before it started the job: {error!r}") from error
         if code := answer["error"]:
             if code == errno.ENOENT:
-                raise CommandNotFound(f"{command[0]}: command not found")
+                raise CommandNotFound(f"cannot run {command[0]}: command not found")
             raise CommandNotRunnable(f"cannot run {command[0]}: {os.strerror(code)}")
         return cls(token, ours, pid, answer["job"])
 

@@ -54,6 +54,8 @@ class Rescue:
         self._bad_node = self._find_bad_node(diagnosis, decision, history)
         if self._bad_node and decision.deterministic and decision.repeats < policy.restart.same_step:
             decision = Decision("requeue", f"{self._bad_node} is at fault", decision.repeats)
+        if not reading.position and diagnosis.cause == "unknown":  # nobody has turned its buffering off
+            decision = Decision("notify", "no step was ever read from its log, which may only be buffered")
         if policy.mode == "observe":
             decision = Decision("notify", "its owner's policy says to observe")
         self._incident = Incident(
@@ -150,6 +152,8 @@ class Rescue:
         run.attempts[-1].ended = run.ended = time.time()
         run.outcome = "gave-up" if incident.action == "stop" else "interrupted"
         run.summary = "the node's daemon records a job's stalls, and not how it ends"
+        if incident.action == "notify":
+            run.summary = f"only this record ends here: job {self._job.name} was left running, and keeps its nodes"
         run.live = Live(time.time(), incident.step, incident.total, incident.phase)
         run.restarts += [incident.time] * (incident.action == "requeue")
         journal.add_incident(incident, capture_files(self._case))
