@@ -4,6 +4,7 @@ The contenders take turns, so that a change in the machine's load falls on all o
 """
 
 import argparse
+import compileall
 import contextlib
 import io
 import statistics
@@ -203,6 +204,7 @@ def main() -> None:
     if not FT_FOLDER.exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(FT_FOLDER)]
         subprocess.run([*pip, *FT_LAUNCHER], check=True)
+    compileall.compile_dir(Path(JOB).parents[1] / "supervisor", quiet=1)  # as an install does
     for name in options.only or parts:
         parts[name](options.repeats)
 

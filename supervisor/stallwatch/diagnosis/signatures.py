@@ -197,7 +197,7 @@ SUSPECT = re.compile(
     r"|compl|finish|partial|exist|in use|stale|reused|hang|reset|down|died|terminat|interrupt|ninja|undefined|ecc|pipe"
     r"|illegal|stall|stuck|wall|deadline|term_|pressure|expired|diverged|minimum|unexpected|wait|ib |ofi|unhealthy"
     r"|bus|resource|unavail|maintenance|requeue|duplicate|unsupported|dumped|\b(?:5\d\d|429) [a-z]|closed|assert|shm"
-    r"|registertask|requested and|compiling"
+    r"|registertask|requested and|compiling|srun: .* option"
 )
 HARMLESS = re.compile(
     r"[nr]ccl info|^\W*(?:wandb|mlflow|comet|neptune|sentry)\b|(?:^|[\[|:-] ?|\d )debug\b[\]: ]"

@@ -1,5 +1,7 @@
 """The loop's dealings with a batch scheduler. Without one, nothing here does anything."""
 
+from __future__ import annotations
+
 import time
 from typing import TYPE_CHECKING
 
@@ -11,14 +13,14 @@ from stallwatch.judge.action import Decision
 from stallwatch.judge.hosts import host_at_fault, should_leave
 from stallwatch.loop.checkpointing import Checkpointing
 from stallwatch.loop.context import Context
-from stallwatch.loop.watch import Finding, Watch
 
 if TYPE_CHECKING:
+    from stallwatch.loop.watch import Watch
     from stallwatch.runtimes.scheduler import Ending, Scheduler
 
 
 class Scheduling:
-    def __init__(self, context: Context, checkpointing: Checkpointing, scheduler: "Scheduler | None") -> None:
+    def __init__(self, context: Context, checkpointing: Checkpointing, scheduler: Scheduler | None) -> None:
         self._context, self._checkpointing, self._scheduler = context, checkpointing, scheduler
         self._avoid: list[str] | None = None  # a list once a requeue is due
         self._ending: Ending | None = None
@@ -100,14 +102,15 @@ class Scheduling:
             with self._context.despite_faults("asking the scheduler"):
                 self._ending = self._scheduler.ending(exit_status, watch.trail.log)
 
-    def _plain_requeue(self, scheduler: "Scheduler", decision: Decision) -> Decision:
+    def _plain_requeue(self, scheduler: Scheduler, decision: Decision) -> Decision:
         if problem := scheduler.why_not_requeue([]):
             return replace(decision, reason=f"{decision.reason}, but {problem}; submit it again")
         self._avoid = []
         return decision
 
-    def _decide_after(self, ending: "Ending", watch: Watch, job_has_ended: bool) -> None:
+    def _decide_after(self, ending: Ending, watch: Watch, job_has_ended: bool) -> None:
         from stallwatch.loop.assessment import Assessment
+        from stallwatch.loop.watch import Finding
 
         assert self._scheduler
         context = self._context

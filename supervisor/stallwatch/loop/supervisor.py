@@ -1,5 +1,7 @@
 """The loop: watch, judge, capture, stop, clean, pick a checkpoint, start."""
 
+from __future__ import annotations
+
 import os
 import signal
 import time
@@ -7,14 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from stallwatch.errors import CommandNotFound, CommandNotRunnable, StallwatchError
 from stallwatch.journal import locks, requests
-from stallwatch.journal.records import Attempt, Incident, Outcome
+from stallwatch.journal.records import Attempt, Incident, Live, Outcome
 from stallwatch.judge.action import DAY, REBUILD, Decision
 from stallwatch.loop import recovery
 from stallwatch.loop.checkpointing import Checkpointing
 from stallwatch.loop.context import Context
 from stallwatch.loop.job import Job, launch_for, new_token, remedy_environment
 from stallwatch.loop.scheduling import Scheduling
-from stallwatch.loop.watch import Finding, Watch
 from stallwatch.policy.durations import format_duration
 from stallwatch.policy.model import Policy
 from stallwatch.reporting.summary import sentence, some_paths
@@ -22,7 +23,9 @@ from stallwatch.runtimes.interface import Replaceable, Runtime
 
 if TYPE_CHECKING:
     from stallwatch.checkpoints.model import Choice
+    from stallwatch.judge.resume import ResumeCheck
     from stallwatch.loop.assessment import Assessment
+    from stallwatch.loop.watch import Finding, Watch
     from stallwatch.runtimes.scheduler import Scheduler
 
 GAVE_UP = 124
@@ -35,13 +38,13 @@ class End(NamedTuple):
     summary: str = ""
 
 
-def supervise(job: Job, policy: Policy, runtime: Runtime, scheduler: "Scheduler | None" = None) -> int:
+def supervise(job: Job, policy: Policy, runtime: Runtime, scheduler: Scheduler | None = None) -> int:
     """Returns the exit status. Raises StallwatchError if nothing was started."""
     return _Supervisor(Context(job, policy, runtime), scheduler).supervise()
 
 
 class _Supervisor:
-    def __init__(self, context: Context, scheduler: "Scheduler | None") -> None:
+    def __init__(self, context: Context, scheduler: Scheduler | None) -> None:
         self._context, self._run, self._runtime = context, context.run, context.runtime
         self._checkpointing = Checkpointing(context)
         self._scheduling = Scheduling(context, self._checkpointing, scheduler)
@@ -50,7 +53,7 @@ class _Supervisor:
         self._claim_run()
         try:
             step = self._begin()
-            while isinstance(step, Watch):
+            while not isinstance(step, End):
                 step = self._respond(step, step.next_finding())
         except StallwatchError as error:
             # A job that is out of reach may be training on, so its run stays open.
@@ -109,7 +112,12 @@ class _Supervisor:
         attempt = Attempt(self._run.attempt_count, time.time())
         self._context.journal.add_attempt(attempt)
         self._context.journal.save()
-        return Watch(self._context, self._checkpointing, attempt)
+        return self._watch(attempt)
+
+    def _watch(self, attempt: Attempt, check: ResumeCheck | None = None) -> Watch:
+        from stallwatch.loop.watch import Watch  # its many patterns are compiled while the job starts, not before
+
+        return Watch(self._context, self._checkpointing, attempt, check)
 
     def _take_over(self, attempt: Attempt) -> Watch | End | None:
         """Pick up where a killed supervisor left off. None once its job is gone and a new attempt is due."""
@@ -117,7 +125,7 @@ class _Supervisor:
         alive = bool(attempt.token) and self._runtime.rejoin(attempt.token)
         if not alive and locks.is_held(context.job.state_dir / locks.JOB_LOCK):
             raise StallwatchError(f"the job of {context.job.state_dir} is still running, on another host or container")
-        watch = Watch(context, self._checkpointing, attempt)
+        watch = self._watch(attempt)
         last = self._run.incidents[-1] if self._run.incidents else None
         decided = last if last and last.attempt == attempt.number and last.action != "notify" else None
         if alive and not decided:
@@ -134,7 +142,7 @@ class _Supervisor:
         self._let_go(watch)
         return _end_after(decided) if decided and decided.action in ("stop", "finish") else None
 
-    def _start(self, choice: "Choice | None") -> Watch | End:
+    def _start(self, choice: Choice | None) -> Watch | End:
         context, run = self._context, self._run
         if end := self._if_told_to_end():
             return end
@@ -151,8 +159,8 @@ class _Supervisor:
         )
         launch = launch_for(context.job, attempt, run, context.policy)
         context.journal.add_attempt(attempt)
-        watch = Watch(context, self._checkpointing, attempt, check)
-        watch.publish("starting")
+        run.live = Live(time.time(), deadline_seconds=context.policy.stall.startup)
+        context.journal.save_live()
         context.journal.save()
         context.journal.flush()  # a successor finds the job by the token
         context.console.close(0.2)  # our lines belong before the job's
@@ -161,7 +169,7 @@ class _Supervisor:
         except StallwatchError:
             attempt.ended = time.time()
             raise
-        return watch
+        return self._watch(attempt, check)
 
     def _respond(self, watch: Watch, finding: Finding) -> Watch | End:
         if finding.kind == "signal" and not watch.attempt.token:
@@ -254,7 +262,7 @@ class _Supervisor:
         by = "a signal from outside" if number is None else signal.Signals(number).name
         return End("interrupted", 128 + (number or signal.SIGTERM) if status is None else status, f"ended by {by}")
 
-    def _recover(self, watch: Watch, assessment: "Assessment", decision: Decision, incident: Incident) -> Watch | End:
+    def _recover(self, watch: Watch, assessment: Assessment, decision: Decision, incident: Incident) -> Watch | End:
         context, run = self._context, self._run
         if incident.action in ("restart", "requeue"):
             run.restarts = [*(when for when in run.restarts if incident.time - when < DAY), incident.time]
@@ -332,7 +340,7 @@ class _Supervisor:
         return end.exit_status
 
 
-def _note_choice(incident: Incident, choice: "Choice") -> None:
+def _note_choice(incident: Incident, choice: Choice) -> None:
     incident.moved, incident.resumed_from = choice.moved, choice.checkpoint.path if choice.checkpoint else None
 
 

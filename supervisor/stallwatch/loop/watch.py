@@ -21,6 +21,7 @@ from stallwatch.policy.durations import format_duration
 from stallwatch.runtimes.interface import Update
 
 _TICK_SECONDS = 0.5
+_CALM_TICK_SECONDS = 1.0  # waking up is most of what a healthy job costs
 _ALERT_TICK_SECONDS = 0.2
 _RESUME_TICK_SECONDS = 0.03  # a job that ignores its checkpoint must be stopped before it saves
 _LIVE_SECONDS = 2.0
@@ -117,7 +118,11 @@ class Watch:
     def _tick_seconds(self) -> float:
         if self._resume_check and not self._resume_check.settled and not self._checkpointing.handed_over:
             return _RESUME_TICK_SECONDS
-        return _ALERT_TICK_SECONDS if self.verdict.sample_every or self.verdict.deadline_seconds < 10 else _TICK_SECONDS
+        verdict = self.verdict
+        if verdict.sample_every or verdict.deadline_seconds < 10:
+            return _ALERT_TICK_SECONDS
+        settled = time.monotonic() - self._began > 10 and verdict.deadline_seconds >= 60
+        return _CALM_TICK_SECONDS if settled and verdict.state == "advancing" else _TICK_SECONDS
 
     def _judge(self) -> Finding | None:
         trail, update = self.trail, self.update
