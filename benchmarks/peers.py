@@ -1,4 +1,4 @@
-"""stallwatch, torchrun and ft_launcher on one two-rank job: `python -m benchmarks.peers`. It takes about 25 minutes.
+"""stallwatch, torchrun and ft_launcher on one two-rank job: `python -m benchmarks.peers`. It takes about 40 minutes.
 
 The contenders take turns, so that a change in the machine's load falls on all of them.
 """
