@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -33,7 +35,7 @@ print(time.perf_counter() - began)
 """
 
 
-def measure(what, action, repeats=9):
+def measure(what: str, action: Callable[[], Any], repeats: int = 9) -> Any:
     times = []
     for _ in range(repeats):
         began = time.perf_counter()
@@ -43,12 +45,12 @@ def measure(what, action, repeats=9):
     return answer
 
 
-def plant(path):
+def plant(path: Path) -> None:
     path.touch()
     os.utime(path, (time.time() - 60,) * 2)
 
 
-def main(cache):
+def main(cache: Path) -> None:
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(9)]
     print(f"{'import':64}{statistics.median(imports) * 1000:9.1f} ms")
     request = Request(Cleanup(), {"TORCH_EXTENSIONS_DIR": str(cache)}, "/")

@@ -2,12 +2,14 @@
 
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from stallwatch.diagnosis.diagnose import diagnose
 from stallwatch.diagnosis.findings import Case
 from stallwatch.diagnosis.logs import explain_log
-from stallwatch.probes.snapshot import Frame, Process, Snapshot, Thread
+from stallwatch.probes.snapshot import Frame, Process, Role, Snapshot, Thread
 
 CORPUS = Path(__file__).parent.parent / "tests" / "corpus"
 TORCH = "/venv/lib/python3.11/site-packages/torch"
@@ -15,13 +17,13 @@ RANKS, RANKS_A_NODE, WORKERS, DEPTH = 1024, 8, 4, 60
 LOG_BYTES = 4 << 20
 
 
-def process(pid, rank, role, top):
+def process(pid: int, rank: int, role: Role, top: Frame) -> Process:
     frames = [top, *(Frame(f"{TORCH}/nn/modules/module.py", line, "call") for line in range(DEPTH))]
     frames.append(Frame("/app/train.py", 80, "main"))
     return Process(pid, role=role, rank=rank, threads=[Thread(pid, main=True, frames=frames)])
 
 
-def node(number):
+def node(number: int) -> Snapshot:
     processes = []
     for rank in range(number * RANKS_A_NODE, (number + 1) * RANKS_A_NODE):
         waiting = Frame(f"{TORCH}/distributed/distributed_c10d.py", 2900, "all_reduce")
@@ -32,17 +34,17 @@ def node(number):
     return Snapshot(f"node{number}", 0.0, processes=processes)
 
 
-def timed(function, argument):
+def timed(function: Callable[[Any], Any], argument: Any) -> tuple[Any, float]:
     start = time.process_time()
     result = function(argument)
     return result, time.process_time() - start
 
 
-def log_of(line):
+def log_of(line: str) -> str:
     return "".join(line.format(number) for number in range(LOG_BYTES // len(line.format(99999))))
 
 
-def main():
+def main() -> None:
     found, seconds = timed(diagnose, Case([node(number) for number in range(RANKS // RANKS_A_NODE)]))
     print(f"{RANKS} ranks, {WORKERS} workers each: {len(found.groups)} groups in {seconds:.2f} s. {found.summary}")
     lines = {

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from stallwatch.policy.model import POLICY
 
@@ -9,15 +10,15 @@ PATH = Path(__file__).parent / "stallwatch" / "values.schema.json"
 _SWITCH, _TEXT = {"type": "boolean"}, {"type": "string"}
 
 
-def _section(**properties):
+def _section(**properties: Any) -> dict[str, Any]:
     return {"type": "object", "additionalProperties": False, "properties": properties}
 
 
-def _list(pattern):
+def _list(pattern: str) -> dict[str, Any]:
     return {"type": "array", "uniqueItems": True, "items": _TEXT | {"pattern": pattern}}
 
 
-def _bare(schema, names=False):
+def _bare(schema: Any, names: bool = False) -> Any:
     """Without the prose and the defaults, which Helm does not use."""
     if isinstance(schema, dict):
         kept = (key for key in schema if names or key not in ("description", "default"))
@@ -25,7 +26,7 @@ def _bare(schema, names=False):
     return list(map(_bare, schema)) if isinstance(schema, list) else schema
 
 
-def schema():
+def schema() -> dict[str, Any]:
     quantities = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
     values = _section(
         image=_section(

@@ -23,11 +23,12 @@ def place(rank, job, text):
     return rank, str(job), line_of(job, text)
 
 
+@pytest.mark.timeout(1500)  # DeepSpeed compiles an extension first, beside three other tests
 @pytest.mark.parametrize(("launch", "extra"), [(torchrun, ()), (deepspeed, ("--zero", 3))], ids=["ddp", "zero3"])
 def test_a_trainer_that_hangs_in_a_save_ends_with_the_weights_of_an_unbroken_run(bench, launch, extra):
     job, out = JOBS / "trainer_save_hang.py", bench.folder / "run"
     unbroken = with_private_shm(launch(job, "--output_dir", "unbroken", "--no_fault", *extra))
-    assert bench.spawn(unbroken, log="unbroken-").wait(500) == 0
+    assert bench.spawn(unbroken, log="unbroken-").wait(1000) == 0
 
     resume = ("--resume-args", "--resume_from_checkpoint {checkpoint}")
     assert (
