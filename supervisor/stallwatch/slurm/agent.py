@@ -37,7 +37,7 @@ class _Attempt:
         self.node = Node(self.tree, token)
         self.may_kill = threading.Event()
         self._events: deque[Event] = deque(maxlen=4096)
-        self._logs = Logs(skip_the_past=bool(token))
+        self._logs = Logs(from_the_end=bool(token))
         self._reading, self._counting = Chore(self._logs.read), Chore(self._count)
         self._ranks: list[int] = []
         self._generation = 0

@@ -49,7 +49,7 @@ class SlurmRuntime:
         self._expects_srun = spans_nodes or any(re.search(r"\bsrun\b", word) for word in command)
         self._fleet_start: Task[None] | None = None
         self._own_signals: dict[int, float] = {}
-        self._logs = Logs(skip_the_past=True)
+        self._logs = Logs(from_the_end=True)
         self._log_bytes = 0
         self._began = time.monotonic()
         self._reading, self._finding = Chore(lambda: self._logs.read()), Chore(self._find_logs)
@@ -164,7 +164,7 @@ class SlurmRuntime:
     def _turn_to(self, token: str) -> None:
         self._await_fleet()
         self._tree, self._token = StepTree(None, token, self._allocation.job_id), token
-        self._logs, self._log_bytes = Logs(skip_the_past=True, earlier=self._logs), 0
+        self._logs, self._log_bytes = Logs(from_the_end=True), 0
         self._began = time.monotonic()
         self.fleet.revive()
         self.fleet.follow(token)

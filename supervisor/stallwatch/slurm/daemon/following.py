@@ -29,7 +29,7 @@ class Followed:
         self.job, self.script, self.memory = job, script, memory
         self.wants_logs = True
         self.examining = False
-        self._logs = Logs(skip_the_past=False)
+        self._logs = Logs(from_the_end=False)
         self._signs = Signs(policy.progress.patterns)
         self._judge = Judge(policy.stall, memory.pace)
         self._reading = Chore(self._read)

@@ -28,7 +28,7 @@ def open_logs(owner: Owner, script: int) -> list[int]:
 def _main(script: int) -> None:
     members = ProcessTree(script, include_root=True).alive()
     sruns = [each.pid for each in members if each.name == "srun"]
-    logs = Logs(skip_the_past=False)
+    logs = Logs(from_the_end=False)
     logs.add(open_regular(streams_of(each.pid for each in members) + files_written_by(sruns)))
     socket.send_fds(socket.socket(fileno=0), [b"."], logs.descriptors)
 
