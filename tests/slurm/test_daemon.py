@@ -1,7 +1,9 @@
 """The node daemon, with jobs that nobody wrapped."""
 
 import os
+import shutil
 
+from stallwatch.journal.places import identity_of
 from tests.slurm.batch import RANKS, Batch, line_of_the_hang
 from tests.slurm.daemons import QUICK, daemon_on
 from tests.slurm.lab import ON_THE_CLUSTER, USERS
@@ -121,5 +123,23 @@ def test_what_a_user_controls_gives_the_user_nothing_of_roots(lab):
     assert "Permission denied" in daemon.log and "only-root-knows" not in daemon.log
     assert protected.read_text() == "untouched" and not os.path.exists(f"{protected}.new")
     assert not (lab.folder / "log/stallwatch").exists()
+    # Its record went to the fallback, which outlives the lab, under a name that no other job with this id has.
+    place = identity_of(["lab"], str(with_links.folder))
+    shutil.rmtree(f"/tmp/stallwatch-{USERS['alice']}/slurm{with_links.id}-daemon-{place}")
     assert daemon.incidents(unreadable)[0]["step"] is None
     assert f"slurm-{with_policy.id}.out" in held_open and str(drop_box) not in held_open
+
+
+def test_its_sweep_removes_a_dead_segment_of_a_jobs_owner_and_old_records_and_nothing_else(lab):
+    incidents = lab.folder / "daemon-n3/incidents"
+    incidents.mkdir(parents=True)
+    for name in ("1-1.json", "2-2.json"):
+        (incidents / name).write_text("{}")
+    os.utime(incidents / "1-1.json", (0, 0))
+    for user, name in (("alice", "000007_locals"), ("bob", "000008_locals"), ("alice", "staged.bin")):
+        lab.run("touch", "-d", "1 minute ago", f"/dev/shm/{name}", host="n3", user=user)
+    with daemon_on(lab, "n3", *QUICK, "stall.after=1s", "daemon.action=notify") as daemon:
+        job = Batch(lab, "sleep 999", "-N1", "--nodelist=n3")
+        daemon.wait_for("For uid 61001, removed /dev/shm/000007_locals")
+    assert lab.run("ls", "/dev/shm", host="n3").stdout.split() == ["000008_locals", "staged.bin"]
+    assert (os.listdir(incidents), job.field("State")) == (["2-2.json"], "RUNNING")

@@ -8,7 +8,7 @@ import time
 
 from stallwatch.diagnosis.findings import Case, Diagnosis
 from stallwatch.errors import StallwatchError
-from stallwatch.journal.places import state_home
+from stallwatch.journal.places import identity_of, state_home
 from stallwatch.journal.records import FORMAT_VERSION, Attempt, Incident, Live, Run
 from stallwatch.journal.store import load_run
 from stallwatch.journal.writer import Journal
@@ -42,7 +42,9 @@ class Rescue:
         self._job, self._script, self._policy, self._case = brief.job, brief.script, policy, case
         self._appends = variables.get("SLURM_OPEN_MODE", "")[:1] == "a"
         os.environ["XDG_STATE_HOME"] = variables.get("XDG_STATE_HOME", "")
-        self._state_dir = state_home() / f"slurm{brief.job.id}-daemon"
+        # Ids come round again, and clusters may share a home: another job's stalls must not count against this one.
+        place = identity_of([variables.get("SLURM_CLUSTER_NAME", "")], os.getcwd())
+        self._state_dir = state_home() / f"slurm{brief.job.id}-daemon-{place}"
         self._started = procfs.start_time(brief.script)
         ranks = [rank for node in case.snapshots for rank in node.ranks]
         command = ranks[0].command if ranks else ["sbatch"]
