@@ -2,6 +2,8 @@
 
 import json
 import random
+import resource
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from stallwatch.causes import CAUSES
 from stallwatch.diagnosis.logs import explain_log
 from stallwatch.progress.reader import ProgressReader
+from tests.support import STALLWATCH
 
 FILES = sorted((Path(__file__).parents[1] / "corpus").glob("*.jsonl"))
 LOGS = [json.loads(line)["text"].encode() for file in FILES for line in file.read_bytes().splitlines()]
@@ -46,3 +49,19 @@ def test_a_damaged_log_is_read_the_same_however_it_is_cut(seed):
     chance = random.Random(seed)
     for _ in range(60):
         check(damaged(chance), chance.randint(50, 2000))
+
+
+@pytest.mark.slow
+def test_a_damaged_log_that_is_larger_than_the_memory_cap_gets_its_answer():
+    chance, cap = random.Random(0), 256 << 20
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
+
+    command = [*STALLWATCH, "explain", "-", "--json"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=limit) as reader:
+        for _ in range(300):
+            reader.stdin.write(damaged(chance) + chance.choice([b"9", b"x", b"[", b"\xff"]) * (1 << 20))
+        answer = json.loads(reader.communicate()[0])
+    assert reader.returncode == 0 and answer["sampled"] and answer["cause"] in (None, *CAUSES)
