@@ -99,4 +99,4 @@ def test_a_pipeline_stops_in_load_micro_batch(bench):
     line = line_of(JOBS / "report_pipeline.py", "prepared.get()")
     assert blamed(report["incidents"][0]) == [(0, "report_pipeline.py", line)]
     assert "Stage 1 (rank 1) waits for stage 0 (rank 0), which is in LoadMicroBatch." in advice(bench)
-    assert "No complete checkpoint was found." in advice(bench)
+    assert "No checkpoint to resume from was found." in advice(bench)

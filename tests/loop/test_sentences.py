@@ -41,8 +41,8 @@ def test_a_restart_is_spoken_of_only_if_there_is_one(loop):
     loop.supervise(FakeRuntime(loop.clock, crashes), "restart.max=1")
     restarted, stopped = (each for each in loop.said if "Crash with" in each)
     assert "a restart begins at step 0" in restarted
-    assert "No complete checkpoint was found." in stopped and "begins at step 0" not in stopped
-    assert "No complete checkpoint was found." in loop.run.incidents[-1].advice
+    assert "No checkpoint to resume from was found." in stopped and "begins at step 0" not in stopped
+    assert "No checkpoint to resume from was found." in loop.run.incidents[-1].advice
 
 
 def fails_after_training(job):
@@ -54,7 +54,7 @@ def fails_after_training(job):
 
 def test_no_step_is_called_lost_after_a_finished_training(loop):
     loop.supervise(FakeRuntime(loop.clock, fails_after_training))
-    assert loop.has_said("Its training was done") and not loop.has_said("No complete checkpoint")
+    assert loop.has_said("Its training was done") and not loop.has_said("No checkpoint to resume from")
     assert loop.run.incidents[0].steps_lost is None
 
 

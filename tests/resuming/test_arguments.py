@@ -39,6 +39,10 @@ def words(text):
         ("--set lr=1 --set resume=old", "--set resume={checkpoint}", "--set lr=1 --set resume=NEW"),
         ("--lr 1 -- a b", "--resume {checkpoint}", "--lr 1 --resume NEW -- a b"),
         ("--lr 1", "{checkpoint}", "--lr 1 NEW"),
+        ("--gpus 0 1 --config a OUTPUT_DIR out", "--resume", "--gpus 0 1 --resume --config a OUTPUT_DIR out"),
+        ("--config a train.max_iter=4", "--resume {checkpoint}", "--resume NEW --config a train.max_iter=4"),
+        ("--config a MODEL.DEPTH 4", "MODEL.WEIGHTS {checkpoint}", "--config a MODEL.DEPTH 4 MODEL.WEIGHTS NEW"),
+        ("--config a fit", "--resume {checkpoint}", "--config a fit --resume NEW"),
     ],
 )
 def test_resume_arguments_are_added_or_replace_the_users(typed, resume_args, expected):

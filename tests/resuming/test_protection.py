@@ -441,7 +441,7 @@ def test_finished_folds_of_one_python_that_cannot_skip_them_are_not_trained_agai
         die()
     """
     assert (run(bench, source), notes(bench)) == (137, ["0", "1"])
-    assert "would also run the training of run/fold0 again" in bench.read("err")
+    assert "would also run the training of fold0 in run again" in bench.read("err")
 
 
 def test_a_sweep_that_a_python_drives_is_not_run_again(bench):

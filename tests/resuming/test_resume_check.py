@@ -26,8 +26,11 @@ def read(signs, line):
     return signs.reading
 
 
-def stopped_at(before, after, expected=100, seconds=1.0, optimizer=None, loaded=False):
-    """The line of the second attempt at which it is stopped, if it is. `optimizer` is the line of its first step."""
+def checked(before, after, expected=100, seconds=1.0, optimizer=None, loaded=False):
+    """The line of the second attempt at which it is stopped, if it is, and the caveat.
+
+    `optimizer` is the line of its first step.
+    """
     signs = ProgressSignals(())
     first, *_, last = [read(signs, line) for line in before]
     where = {"step": last.step, "total": last.total, "epoch": last.epoch, "position": last.position}
@@ -39,8 +42,12 @@ def stopped_at(before, after, expected=100, seconds=1.0, optimizer=None, loaded=
     for index, line in enumerate(after):
         stepped = optimizer is not None and index >= optimizer
         if check.observe(read(signs, line), int(stepped), "".join(after[: index + 1]), index * seconds):
-            return index
-    return None
+            return index, check.caveat
+    return None, check.caveat
+
+
+def stopped_at(*arguments, **options):
+    return checked(*arguments, **options)[0]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +91,21 @@ def test_a_job_that_begins_again_is_stopped_within_its_first_steps(before, after
 )
 def test_a_job_that_may_have_resumed_is_left_alone(before, after, options):
     assert stopped_at(before, after, **options) is None
+
+
+@pytest.mark.parametrize(
+    ("after", "caveat"),
+    [
+        (["Resumed from out/step-100\n", *steps(1, 100)], "counts from the start"),
+        (steps(101, 200, total=300), "rose from 200 to 300"),
+        (steps(101, 200), ""),
+        (steps(101, 200, total=201), ""),
+        (steps(1, 100, total=100), ""),
+    ],
+)
+def test_a_resumed_job_that_will_train_longer_than_planned_runs_on_with_a_caveat(after, caveat):
+    stopped, said = checked(steps(1, 120), after)
+    assert stopped is None and (caveat in said if caveat else not said)
 
 
 FORMATS = [

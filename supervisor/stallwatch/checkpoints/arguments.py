@@ -25,6 +25,7 @@ _RESUMES = r"(?:\w+\.)*(?:resume(?:_from)?(?:_checkpoint|_ckpt)?(?:_path|_dir|_f
 # These continue a run in some scripts, and give initial weights in others.
 _MAY_RESUME = r"(?:\w+\.)*(?:(?:load|restore)(?:_from)?(?:_checkpoint|_ckpt)?|checkpoint|ckpt)(?:_path|_file)?"
 _CARRIERS = r"set|o|opts?|options?|overrides?|cfg_options"
+_OVERRIDE = r"[A-Z][A-Z0-9]*(?:[._][A-Z0-9]+)+|[a-z_]\w*(?:\.\w+)+=.*"
 _WEIGHT_FILE = r"\.(?:pt|pth|ckpt|bin|tar|safetensors)(?:[-_][0-9]+)?$"
 _VARIABLE = "STALLWATCH_CHECKPOINT"
 _TRIAL_COUNT = r"(?:\w+\.)*(?:(?:n|num|k|cv)_?(?:folds|trials)|k_?fold)"
@@ -238,6 +239,11 @@ def _added(words: Sequence[str], resume_args: Sequence[str], checkpoint: str) ->
     if appended:
         # After the script's own `--`, a flag would be read as a file's name.
         end = words.index("--", start) if start > 1 and "--" in words[start:] else len(words)
+        # So would one after overrides that a parser takes as the remainder, as in `SOLVER.MAX_ITER 40`.
+        flags = [index for index in range(start, end) if words[index].startswith("--") and index not in edits]
+        overrides = flags and any(re.fullmatch(_OVERRIDE, word) for word in words[flags[-1] + 1 : end])
+        if overrides and appended[0].startswith("--") and not any("=" in word for word in appended[1:]):
+            end = flags[-1]
         edits[end] = [*appended, *words[end : end + 1]]
     return edits
 

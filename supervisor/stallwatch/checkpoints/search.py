@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import math
 import os
 import re
 from collections import deque
@@ -189,10 +190,21 @@ def _holds_saves(directory: str, files: list[str], directories: list[str]) -> bo
         return False
     if any(map(names.RUN_DIRECTORY.fullmatch, directories)) or any(file.endswith(".ckpt") for file in files):
         return True
+    if name.isdecimal() and _are_saved_at_intervals(files):
+        return True
     own = names.number_in(name)
     saves = filter(names.NUMBERED_SAVE.search, files + directories)
     numbers = {number.value for save in saves if (number := names.number_in(save))}
     return bool(numbers - {own.value} if own and files else numbers)
+
+
+def _are_saved_at_intervals(files: list[str]) -> bool:
+    """Whether files count as model_50.pt and model_100.pt do. The ranks' parts of one save count in ones."""
+    series: dict[str, set[int]] = {}
+    for name in files:
+        if number := names.number_in(name):
+            series.setdefault(names.series_of(name), set()).add(number.value)
+    return any(len(numbers) > 1 and math.gcd(*numbers) % 5 == 0 for numbers in series.values())
 
 
 def _holds_state(directory: str) -> bool:

@@ -28,6 +28,12 @@ def training_of(path: str) -> str:
     return os.path.join(directory, names.trial_of(name)).rstrip("/")
 
 
+def describe(training: str, cwd: str) -> str:
+    """Name a training for the user. Its fold or trial may be a part of its files' names, and no directory."""
+    directory, name = os.path.split(os.path.relpath(training, cwd))
+    return f"the training of {name} in {directory}" if directory else f"the training of {name}"
+
+
 def recency(checkpoint: Checkpoint) -> tuple[float, tuple[int, bool, float, str]]:
     """Sort key, newest last. Numbers only break ties, and order what an earlier run wrote."""
     return checkpoint.written, age(checkpoint)

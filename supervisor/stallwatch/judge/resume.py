@@ -29,6 +29,7 @@ class ResumeCheck:
         """With no `expected` position, only a trainer's own report counts. `stated` is the checkpoint's own step."""
         self.settled = False
         self.loaded = False  # the job has opened its checkpoint
+        self.caveat = ""  # of a job that is left running, though it does not go on as it would have
         self._trainers_report: str | None = None
         self._expected, self._stated = expected, stated
         self._before = before
@@ -55,7 +56,7 @@ class ResumeCheck:
         self._first = self._first or (now, position)
         began, first = self._first
         if first > self._beginning or position >= self._expected - 1 or not self._comparable(reading, self._expected):
-            self.settled = True
+            self.settled, self.caveat = True, self._added_steps(reading, first)
             return None
         # A job that skips the batches it has already seen counts through them too: faster, and with no optimizer.
         if self._sees_optimizer:
@@ -66,6 +67,7 @@ class ResumeCheck:
             return None
         self.settled = True
         if any(_SAYS_RESUMED.search(line) and not _DENIES.search(line) for line in log.splitlines()):
+            self.caveat = "the job says that it resumed, but counts from the start, so it may train longer than planned"
             return None
         where = reading.step_name or f"step {position}"
         checkpoint = "the checkpoint that it opened" if self.loaded else "its checkpoint"
@@ -74,6 +76,13 @@ class ResumeCheck:
         is_in_steps = not (reading.resets or (self._before and self._before.step_name))
         when = f"after at least {self._expected} steps" if is_in_steps else "later in its training"
         return f"the job is training at {where}, though {checkpoint} was saved {when}"
+
+    def _added_steps(self, reading: ProgressState, first: int) -> str:
+        """Say so if the job has added its whole length to its checkpoint's step."""
+        old, new = self._before.total if self._before else None, reading.total
+        if not (old and new and 0 <= first - (new - old) <= self._beginning < new - old):
+            return ""
+        return f"the job's total rose from {old} to {new} at the restart, so it trains longer than planned"
 
     def _comparable(self, reading: ProgressState, expected: int) -> bool:
         before = self._before

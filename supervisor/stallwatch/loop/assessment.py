@@ -42,6 +42,10 @@ _IGNORED_ARGUMENTS_ADVICE = (
     "It began again in spite of --resume-args. Check that those make the script load its checkpoint and its step; "
     'a shell script must pass its arguments on with "$@".'
 )
+_UNKNOWN_FORMAT_ADVICE = (
+    "It was started without --resume-args, since stallwatch does not know the format of its saves. "
+    "Set checkpoints.glob to match them."
+)
 _OWN_VERSIONS = {"stallwatch": VERSION, "kernel": os.uname().release}
 
 
@@ -78,7 +82,7 @@ def diagnose_trigger(
         sickness = watch.log.attempt.sickness if trigger.cause == "nan-loss" else None
         advice = [_SKIPPING_ADVICE] if sickness and sickness.kind == "skipping" else []
         if trigger.cause == "resume-ignored" and context.policy.checkpoints.resume_args:
-            advice = [_IGNORED_ARGUMENTS_ADVICE]
+            advice = [_IGNORED_ARGUMENTS_ADVICE if watch.log.attempt.resumed_from else _UNKNOWN_FORMAT_ADVICE]
         if trigger.cause == "resume-ignored" and (protected := context.run.saves.protected) and protected.loaded:
             advice = [_RECOUNTING_ADVICE]
         return replace(conclude(trigger.cause, trigger.evidence, advice=advice), groups=unblamed(found).groups)

@@ -17,7 +17,7 @@ from stallwatch.model.policy import Policy
 from stallwatch.model.run import GAVE_UP, Incident
 from stallwatch.reporting.console import Console
 from stallwatch.reporting.metrics import serve_metrics
-from stallwatch.reporting.summary import summary_with_sickness
+from stallwatch.reporting.summary import sentence, summary_with_sickness
 from stallwatch.system.calls import BackgroundCall
 from stallwatch.system.clock import Clock
 from stallwatch.system.errors import StallwatchError
@@ -74,6 +74,11 @@ class Context:
         if (topic or message) not in self._said:
             self._said.add(topic or message)
             self.say(message)
+
+    def note_resume_caveat(self, caveat: str) -> None:
+        """Say how the latest attempt differs from an unbroken training. The end of the run says it again."""
+        self.run.attempts[-1].resume_caveats.append(self.redactor.text(caveat))
+        self.say(sentence(f"{caveat}."))
 
     @cached_property
     def errors(self) -> "Logger":

@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from stallwatch.checkpoints.arguments import mentions_resume, with_resume_arguments
-from stallwatch.checkpoints.trainings import training_of
+from stallwatch.checkpoints.trainings import describe, training_of
 from stallwatch.diagnosis.fatal_errors import is_signal
 from stallwatch.loop import python_loops, shells
 from stallwatch.loop.attempt_log import AttemptLog
@@ -154,7 +154,7 @@ def stage_that_would_repeat(context: Context, log: AttemptLog, choice: Checkpoin
     if (failed := log.scripts.failed) is None or failed.name != script.name:
         return script.name
     if script.arguments in saved:
-        return f"the training of {os.path.relpath(training_of(saved[script.arguments]), context.job.cwd)}"
+        return describe(training_of(saved[script.arguments]), context.job.cwd)
     return f"{'an earlier' if script.number < failed.number else 'a later'} call of {script.name}"
 
 

@@ -1,10 +1,9 @@
 """Finds a finished fold, seed or stage inside one Python that a restart would train again."""
 
-import os
 import re
 from collections.abc import Sequence
 
-from stallwatch.checkpoints.trainings import training_of
+from stallwatch.checkpoints.trainings import describe, training_of
 from stallwatch.model.checkpoints import CheckpointChoice
 from stallwatch.model.events import Event
 from stallwatch.model.snapshot import RaisedException
@@ -93,7 +92,7 @@ def finished_on_disk(choice: CheckpointChoice, cwd: str) -> str:
     """Name an earlier training that was saved by the same command as the latest."""
     of_other_scripts = {training_of(path) for path in choice.by_script.values()}
     own = [each for each in choice.rivals if each not in of_other_scripts]
-    return f"the training of {os.path.relpath(own[0], cwd)}" if own and choice.script else ""
+    return describe(own[0], cwd) if own and choice.script else ""
 
 
 def finished_in_log(log: str) -> str:

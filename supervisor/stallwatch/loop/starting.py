@@ -128,6 +128,10 @@ def start(context: Context, state: Starting) -> Watching | Ended:
     variables = attempt_variables(context.job, attempt, run, context.policy)
     variables |= context.checkpointing.variables(checkpoint)
     context.journal.add_attempt(attempt)
+    if checkpoint and checkpoint.holds == "weights" and context.checkpointing.is_given(checkpoint):
+        context.note_resume_caveat(
+            f"no optimizer state was found in {checkpoint.path}, so the optimizer may start anew"
+        )
     run.live = Live(attempt.started, deadline_seconds=context.policy.stall.startup)
     context.journal.save_live()
     context.journal.save()

@@ -77,6 +77,8 @@ class Watch(Monitor):
                 text = log.text if log.reading.position else ""
                 if evidence := check.observe(log.reading, log.progress.optimizer_steps, text, self._clock.now()):
                     return Trigger("stall", evidence, "resume-ignored")
+                if check.caveat:
+                    context.note_resume_caveat(check.caveat)
         with context.log_exceptions("judging the job"):
             quiet = self.verdict.quiet_seconds >= min(1.0, self.verdict.deadline_seconds / 4)
             scan_every = min(1.0, self.verdict.deadline_seconds / 5) if quiet else 3.0

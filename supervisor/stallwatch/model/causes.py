@@ -138,5 +138,5 @@ KNOWN_CAUSES = {
 }
 CAUSES = tuple(sorted(KNOWN_CAUSES))
 
-NO_CHECKPOINT = "No complete checkpoint was found."
-FROM_STEP_0 = "No complete checkpoint was found: unless the job finds one itself, a restart begins at step 0."
+NO_CHECKPOINT = "No checkpoint to resume from was found."
+FROM_STEP_0 = "No checkpoint to resume from was found: unless the job finds one itself, a restart begins at step 0."

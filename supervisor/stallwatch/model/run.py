@@ -44,6 +44,7 @@ class Attempt(Struct):
     rescue: Rescue | None = None  # the latest that was tried
     sickness: Sickness | None = None  # unless it has recovered
     rolls_back: bool = False  # the next attempt must start from before the sickness
+    resume_caveats: list[str] = []  # how its training differs from one that was never stopped
 
     def position_by(self, time: float) -> int | None:
         """Return how far it had got at most by this time, or None if that is not known."""

@@ -160,6 +160,8 @@ def run_facts(run: Run) -> list[Fact]:
         facts.append(("time", f"{goodput}lost {format_duration(account.lost)} ({parts})"))
     if rescues := [incident.seconds_saved for incident in run.incidents if incident.rescued]:
         facts.append(("saved", f"{format_duration(sum(rescues))} of training, by {count(len(rescues), 'rescue')}"))
+    caveats = next((each.resume_caveats for each in reversed(run.attempts) if each.resume_caveats), [])
+    facts += [("resumed", caveat) for caveat in caveats]
     if run.mode == "observe":
         facts.append(("mode", "observe: nothing was signalled or removed"))
         if run.outcome == "succeeded" and not run.incident_count:
