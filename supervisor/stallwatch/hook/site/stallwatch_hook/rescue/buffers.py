@@ -9,6 +9,7 @@ import operator
 import sys
 
 from .adapter import Declined
+from .norm_statistics import NormStatistics
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,10 +26,16 @@ class BufferCopies:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter, self._torch, module = adapter, sys.modules["torch"], adapter.module
         found = [
-            (buffer.numel() * buffer.element_size(), f"{prefix}.{name}".lstrip("."), part._buffers, name)
+            (f"{prefix}.{name}".lstrip("."), part, name)
             for prefix, part in (module.named_modules(remove_duplicate=False) if module is not None else ())
             for name, buffer in part._buffers.items()
             if type(buffer) is self._torch.Tensor and name not in part._non_persistent_buffers_set
+        ]
+        self._statistics = NormStatistics(found)
+        sized = [
+            (part._buffers[name].numel() * part._buffers[name].element_size(), path, part._buffers, name)
+            for path, part, name in found
+            if path not in self._statistics.paths
         ]
         # A buffer is looked up in its owner at each step, since a module may replace it.
         self._paths: list[str] = []
@@ -36,7 +43,7 @@ class BufferCopies:
         self._names: list[str] = []
         self._large: list[tuple[dict[str, Any], str]] = []
         total = 0
-        for size, path, owner, name in sorted(found, key=lambda each: each[0]):
+        for size, path, owner, name in sorted(sized, key=lambda each: each[0]):
             total += size
             if total > _MAX_BYTES:
                 self._large.append((owner, name))
@@ -49,11 +56,12 @@ class BufferCopies:
         self._batches: list[tuple[list[Any], list[Any]]] = []  # a list of one type is copied by one kernel
         self._sample: tuple[int, list[Any]] = 0, []
 
-    def by_name(self) -> dict[str, Any]:
-        return dict(zip(self._paths, self._copies))
+    def by_name(self, view: HostView) -> dict[str, Any]:
+        return {**dict(zip(self._paths, self._copies)), **self._statistics.by_name(view)}
 
     def update(self, optimizers: list[Any]) -> list[int]:
         """Queue the copies, and return the versions of the buffers that are too large for one."""
+        self._statistics.update()
         live = [*map(operator.getitem, self._owners, self._names), *self._sampled(optimizers)]
         if len(live) != len(self._live) or not all(map(operator.is_, live, self._live)):
             self._arrange(live)
@@ -66,15 +74,15 @@ class BufferCopies:
 
     def require_unchanged(self, versions: list[int], view: HostView) -> None:
         """Decline if the weights were changed outside an update: swapped for their average, say, or pruned."""
-        if versions != self._versions():
-            raise Declined("a large buffer has changed since the last step")
+        if versions != self._versions() or not self._statistics.are_in_place():
+            raise Declined("a buffer has been replaced since the last step, or a large one has changed")
         for now, then in zip(self._sampled(self._adapter.optimizers()), self._copies[len(self._paths) :]):
             size = then.numel() * then.element_size()
             if view.head(now, size) != view.head(then, size):
                 raise Declined("the weights have changed since the last step, outside the optimizer")
 
     def _versions(self) -> list[int]:
-        return [owner[name]._version for owner, name in self._large]
+        return [self._statistics.version, *(owner[name]._version for owner, name in self._large)]
 
     def _sampled(self, optimizers: list[Any]) -> list[Any]:
         """Return a view of a few weights. A shard's would change whenever it is gathered."""

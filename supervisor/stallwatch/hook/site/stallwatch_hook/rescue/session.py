@@ -116,7 +116,7 @@ class RescueSession:
             local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
             checks.require_memory(adapter, min(order["ranks"], local_ranks))
             checks.require_finite(checks.state_of(adapter), view, "the weights or the optimizer's state are")
-            writing.buffers = boundaries.buffers.by_name()
+            writing.buffers = boundaries.buffers.by_name(view)
             writing.rewind = lambda index, state: boundaries.rewind(boundary, index, state)
             around = detour(view, writing.has_all_ranks, boundaries.side_stream)
         with around:
