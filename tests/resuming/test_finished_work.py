@@ -83,6 +83,41 @@ def test_a_round_whose_optimizer_has_been_succeeded_is_not_trained_again(bench):
     assert "Going on runs the command again, and may repeat the training that is done" in bench.read("err")
 
 
+def test_finished_runs_whose_results_are_only_printed_are_not_trained_again(bench):
+    source = """
+        for turn in range(3):
+            Optimizer().step(20), note(turn)
+        raise ConnectionResetError()
+    """
+    assert (run(bench, source), notes(bench)) == (1, ["0", "1", "2"])
+    assert "would also run an earlier training in train.py again" in bench.read("err")
+
+
+def test_a_job_has_left_its_loop_though_one_line_calls_its_training_and_its_test(bench):
+    source = """
+        def fit(optimizer):
+            for epoch in range(3):
+                optimizer.step(20), save("run/best.pt")
+
+        def test():
+            load("run/best.pt"), die()
+
+        note("start"), fit(Optimizer()), test()
+    """
+    assert (run(bench, source), notes(bench)) == (137, ["start"])
+
+
+def test_a_failed_seed_is_not_given_the_step_of_the_next(bench):
+    source = """
+        optimizer = Optimizer()
+        for step in range(1, 21):
+            optimizer.step(), print(f"step {step}/20 loss 0.5", flush=True), time.sleep(0.03)
+            assert (sys.argv[1], step) != ("1", 12)
+    """
+    run(bench, source, shell=f"{TRAIN} 1; {TRAIN} 2")
+    assert "stallwatch: Crash (" in bench.read("err")
+
+
 def test_a_stage_is_not_excused_by_the_resume_flag_of_another(bench):
     shell = f"set -e; cp train.py second.py; {TRAIN} a; {TRAIN.replace('train.py', 'second.py')} b --resume true"
     assert (run(bench, STAGE % "die()", shell=shell), notes(bench)) == (137, ["a", "b"])

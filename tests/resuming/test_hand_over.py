@@ -20,6 +20,11 @@ def test_a_directory_named_by_a_job_id_is_not_taken_for_one_save(bench, numbers,
     assert notes(bench) == [given]
 
 
+def test_an_error_that_only_a_resumed_start_raises_is_laid_to_the_resume(bench):
+    assert run(bench, 'assert not ATTEMPT; save("run/last.pt"), die()', *RESUME_ARGS) == 1
+    assert bench.read("err").count("This start was a resume") == 1
+
+
 def test_resume_arguments_that_were_never_passed_are_not_blamed(bench):
     source = """
         os.makedirs("run", exist_ok=True)

@@ -413,6 +413,18 @@ def test_a_torn_save_with_an_unusual_name_gives_way_to_the_one_before(bench, nam
     assert not (bench.folder / "run" / name.format(11)).exists()
 
 
+def test_a_result_file_that_a_restart_writes_again_is_kept(bench):
+    source = """
+        save("run/last.pt", step=5)
+        Path("run/train_results.json").write_text("0.0" if ATTEMPT else "1.04")
+        Path("run/args.json").write_text(str(sys.argv))
+        ATTEMPT or die()
+    """
+    assert run(bench, source, *RESUME_ARGS) == 0
+    [kept] = bench.folder.glob(".stallwatch-kept-*/*/run/*")
+    assert kept.read_text() == "1.04" and f"is kept as {kept}" in bench.read("err")
+
+
 def test_a_log_that_a_restart_begins_anew_is_kept_and_one_that_grows_is_not(bench):
     source = """
         save("run/last.pt", step=5 + ATTEMPT)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
@@ -10,6 +11,8 @@ from stallwatch.model.run import Run
 
 _SLOT = "log-"
 _SUFFIXES = (".log", ".txt", ".out", ".csv", ".tsv", ".jsonl")
+# A trainer that is resumed at its last step writes these again, with a loss of 0.
+_RESULTS = re.compile(r"(?:.*(?:results?|metrics|scores|history).*|trainer_state)\.json")
 _MAX_COPIES, _MAX_BYTES, _MAX_ENTRIES = 32, 8 << 20, 2000
 _FEWEST_LINES = 3  # a pointer or a status has fewer
 _CHUNK = 1 << 16
@@ -49,15 +52,17 @@ def _written_in_last_attempt(run: Run, cwd: str) -> Iterator[str]:
     directories = (os.path.realpath(os.path.join(home, inner)) for home in homes for inner in ("", "logs", "log"))
     for directory in dict.fromkeys(directories) if run.attempts else ():
         with contextlib.suppress(OSError), os.scandir(directory) as entries:
-            logs = (each for each in islice(entries, _MAX_ENTRIES) if each.name.endswith(_SUFFIXES))
-            yield from (each.path for each in logs if _is_log(each, run.attempts[-1].started))
+            yield from (each.path for each in islice(entries, _MAX_ENTRIES) if _is_log(each, run.attempts[-1].started))
 
 
 def _is_log(entry: os.DirEntry[str], since: float) -> bool:
+    is_result = bool(_RESULTS.fullmatch(entry.name))
+    if not (is_result or entry.name.endswith(_SUFFIXES)):
+        return False
     with contextlib.suppress(OSError):
         status = entry.stat(follow_symlinks=False)
         is_own = entry.is_file(follow_symlinks=False) and status.st_uid == os.geteuid()
         if is_own and status.st_mtime >= since and status.st_size <= _MAX_BYTES:
             with open(entry.path, "rb") as file:
-                return file.read(_CHUNK).count(b"\n") >= _FEWEST_LINES
+                return is_result or file.read(_CHUNK).count(b"\n") >= _FEWEST_LINES
     return False

@@ -23,11 +23,17 @@ def of_shared_argument(
     checkpoint, word = choice.checkpoint, runs_several_trials(command, choice.stage)
     if checkpoint is None or (edited := with_resume_arguments(command, resume_args, checkpoint.path)) == list(command):
         return None
-    if any(checkpoint.path in each for each in edited) and not picks_one_trial(command):
+    is_named = any(checkpoint.path in each for each in edited)
+    if is_named and not picks_one_trial(command):
         word = word or loops.in_shell(shell_code) or loops.in_python(python, checkpoint.path)
     if not (word or choice.rivals):
         return None
     sign = f"it has also saved to {choice.rivals[0]}" if choice.rivals else f"it has `{word}`"
+    if not is_named:
+        return (
+            f"the command runs several trainings ({sign}), and its resume argument would reach all of them. "
+            "Run each under a stallwatch of its own or, if each then loads its own checkpoint, put it in the command"
+        )
     return (
         f"the command runs several trainings ({sign}), and an argument that names {checkpoint.path} would give "
         "that state to all of them. Run each under a stallwatch of its own, or drop the resume argument and let "

@@ -79,7 +79,8 @@ _KEYWORDS = (
      r"|retry (?:the )?download|resolve host|closed the connection|request rate|rate limit|temporarily unavailable"
      r"|exit (?:6|7|18|28|35|52|56)\b"),
     ("dead-rank", r"\b(?:sub)?process(?:es)?\b|\bworkers?\b",
-     r"(?:abruptly|unexpectedly) (?:died|terminated|exit)|died (?:or|unexp)|(?:process|worker)s? (?:died|is dead)"),
+     r"(?:abruptly|unexpectedly) (?:died|terminated|exit)|died (?:or|unexp)"
+     r"|(?:process|worker)s? (?:died|is dead|(?:is|are) no longer alive)"),
 )
 # fmt: on
 _COMPILED = [(cause, re.compile(subject), re.compile(problem)) for cause, subject, problem in _KEYWORDS]

@@ -82,8 +82,8 @@ def explain_clue(root: Clue, log: str) -> Diagnosis:
     blamed = not is_victim and (rank is not None or frame is not None)
     where = f" on rank {rank}" if blamed and rank is not None else ""
     where += f" at {_quoted(place(frame))}" if frame else ""
-    if is_victim and frame:
-        where = f" (noticed{where}" + ("" if rank is None else f" by rank {rank}") + ")"
+    if frame and (is_victim or "ProcessExitedException" in root.text):  # the line is that of the parent
+        where = f" (noticed{where}" + (f" by rank {rank}" if is_victim and rank is not None else "") + ")"
     failed_load = root.cause == "torn-checkpoint" and not saves(root.frames) and "exists" not in root.text
     outside = root.cause == "network" or (root.cause == "disk-full" and bool(STORAGE_FAULT.search(root.text)))
     return Diagnosis(

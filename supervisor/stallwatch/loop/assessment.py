@@ -44,7 +44,11 @@ _IGNORED_ARGUMENTS_ADVICE = (
 )
 _UNKNOWN_FORMAT_ADVICE = (
     "It was started without --resume-args, since stallwatch does not know the format of its saves. "
-    "Set checkpoints.glob to match them."
+    "Set checkpoints.dir and checkpoints.glob to match them."
+)
+_FAILED_RESUME_ADVICE = (
+    "This start was a resume. Check how the script takes its checkpoint and its resume arguments, "
+    "and whether it has any training left to do."
 )
 _OWN_VERSIONS = {"stallwatch": VERSION, "kernel": os.uname().release}
 
@@ -100,6 +104,8 @@ def diagnose_trigger(
     if (given := watch.log.attempt.resumed_from) and wrong_kind_of_path(found.summary) and not watch.log.stepped:
         given, resume_args = mounts.to_theirs(given, context.run.saves.mounts), context.policy.checkpoints.resume_args
         found.advice = advice_on_given_path(evidence.log, given, resume_args) or found.advice
+    elif given and found.cause == "user-error" and not watch.log.stepped:
+        found.advice = [_FAILED_RESUME_ADVICE, *found.advice]
     return found
 
 

@@ -168,8 +168,11 @@ def _saves_by_script(choice: CheckpointChoice) -> dict[str, str]:
 def _fold_that_would_repeat(context: Context, log: AttemptLog, choice: CheckpointChoice) -> str:
     """Name a finished training inside the failed Python, unless its code or its command may spare it."""
     history, job = context.run.saves, context.job
-    if not (history.has_hook and history.written) or mentions_resume(job.command):
+    if not history.has_hook or mentions_resume(job.command):
         return ""
+    if not history.written:  # its results are only in its output
+        repeats = log.trainings.has_new_optimizer and not python_loops.looks_for_results(_python_code(context))
+        return f"an earlier training in {log.scripts.last_name}" if repeats else ""
     driven = log.driven.finished_before_latest
     if not (finished := _trainer_without_checkpoint(context, log)):
         if context.checkpointing.may_resume_each_training():

@@ -10,7 +10,7 @@ from stallwatch.model.checkpoints import CheckpointChoice
 from stallwatch.model.diagnosis import Diagnosis, Evidence
 from stallwatch.model.frames import saves
 from stallwatch.model.policy import Policy
-from stallwatch.model.progress import Phase
+from stallwatch.model.progress import Phase, ProgressState
 from stallwatch.model.run import Incident
 from stallwatch.reporting.text import printable
 
@@ -64,6 +64,8 @@ class IncidentBuilder(NamedTuple):
         checkpoint = self.choice.checkpoint if self.choice else None
         lines = [line for line in printable(self.evidence.log[-4 * _TAIL_CHARACTERS :]).splitlines() if line.strip()]
         hosts = {each.host for each in diagnosis.culprits} | {each.host for each in self.evidence.snapshots}
+        is_of_another = trigger.kind == "crash" and log.scripts.has_trained_since_failure
+        reading = ProgressState() if is_of_another else log.reading
         return Incident(
             number=number,
             time=self.time,
@@ -74,10 +76,10 @@ class IncidentBuilder(NamedTuple):
             action=decision.action,
             evidence="" if trigger.evidence == diagnosis.summary else trigger.evidence,
             reason=decision.reason,
-            step=log.reading.step,
-            total=log.reading.total,
-            epoch=log.reading.epoch,
-            step_name=log.reading.step_name,
+            step=reading.step,
+            total=reading.total,
+            epoch=reading.epoch,
+            step_name=reading.step_name,
             position=log.position,
             checkpoint_step=checkpoint.step if checkpoint else None,
             checkpoint_time=checkpoint.modified if checkpoint else None,

@@ -104,7 +104,8 @@ def account(
     incident.rescued, incident.rescue_note = rescue.saved, rescue.note
     if not rescue.saved:
         reached, step = rescue.reached or watch.log.reading.position, _step_of(found)
-        if choice and reached is not None and step is not None and not incident.after_training:
+        is_countable = not (incident.after_training or watch.log.scripts.has_trained_since_failure)
+        if choice and reached is not None and step is not None and is_countable:
             incident.has_uncounted_loss = watch.log.reading.resets and not rescue.reached
             incident.steps_lost = None if incident.has_uncounted_loss else max(0, reached - step)
         return choice

@@ -110,6 +110,12 @@ class Scripts:
         """The last training that has not ended well, or else the last such script."""
         return next((each for each in reversed([*self._all, *self._trainings()]) if each.how != "clean"), None)
 
+    @property
+    def has_trained_since_failure(self) -> bool:
+        """Whether the log's last steps are of a training that the shell began after another had failed."""
+        failed, last = self.failed, self.last_training
+        return bool(failed and last and failed.how and last.how == "clean" and failed.last_number < last.number)
+
     def failed_before(self, error: str, alive: Collection[tuple[str, int]]) -> Script | None:
         """Return a training that had failed or been killed when the last script began, if `error` is of the last."""
         training = self.last_training

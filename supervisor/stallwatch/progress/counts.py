@@ -28,7 +28,9 @@ _FIGURE_THEN_BRACKET = re.compile(r"\d\.\d+ ?\($")
 _STEP_RATE = re.compile(r"steps?/s|s/step")
 _SWITCH = re.compile(r"[=:] ?(?:True|False|None|true|false|null)\b")
 _INSTRUCTION = re.compile(r"\]? ?[:.-] ?(?:[A-Za-z]+ [A-Za-z][^=:]*$|[A-Z]{3,} )")
-_NOT_PROGRESS = re.compile(r"time|timestamp|ts|t|elapsed|eta|pid|seed|size|fold|line|lineno|info|debug|ms|len|length")
+_NOT_PROGRESS = re.compile(
+    r"time(?:stamp)?|ts?|elapsed|eta|pid|seed|size|fold|run|line(?:no)?|info|debug|ms|len(?:gth)?"
+)
 _MEMORY = re.compile(r"(?i)mem|ram\b|rss|disk|gpu|cpu|rank|worker|node|port|stage|channel|layer|shm")
 
 
