@@ -170,9 +170,12 @@ def _fold_that_would_repeat(context: Context, log: AttemptLog, choice: Checkpoin
     history, job = context.run.saves, context.job
     if not history.has_hook or mentions_resume(job.command):
         return ""
-    if not history.written:  # its results are only in its output
-        repeats = log.trainings.has_new_optimizer and not python_loops.looks_for_results(_python_code(context))
-        return f"an earlier training in {log.scripts.last_name}" if repeats else ""
+    has_saves = choice.checkpoint or choice.unread or choice.broken
+    if not has_saves and log.trainings.has_new_optimizer:  # its results are only in its output
+        may_skip_it = python_loops.looks_for_results(_python_code(context))
+        return "" if may_skip_it else f"an earlier training in {log.scripts.last_name}"
+    if not history.written:
+        return ""
     driven = log.driven.finished_before_latest
     if not (finished := _trainer_without_checkpoint(context, log)):
         if context.checkpointing.may_resume_each_training():
