@@ -3,7 +3,7 @@
 import pytest
 
 from tests.resuming.jobs.saving import load
-from tests.resuming.test_protection import TRAIN, bench, notes, run, stores
+from tests.resuming.test_protection import RESUME_ARGS, TRAIN, bench, notes, run, stores
 
 __all__ = ["bench"]
 pytestmark = pytest.mark.slow
@@ -105,6 +105,20 @@ def test_a_job_has_left_its_loop_though_one_line_calls_its_training_and_its_test
         note("start"), fit(Optimizer()), test()
     """
     assert (run(bench, source), notes(bench)) == (137, ["start"])
+
+
+def test_a_failed_upload_repeats_no_steps_though_the_last_was_logged_after_the_final_save(bench):
+    source = """
+        note("start")
+        optimizer = Optimizer()
+        for step in range(1, 10):
+            optimizer.step(), print(f"step {step}/10 loss 0.5", flush=True), time.sleep(0.05)
+            step == 5 and save("run/step_5.pt")
+        optimizer.step(), save("run/lora.pt", optimizer=False), time.sleep(1)
+        print("step 10/10 loss 0.5", flush=True)
+        raise ConnectionResetError()
+    """
+    assert (run(bench, source, *RESUME_ARGS), notes(bench)) == (1, ["start"])
 
 
 def test_a_failed_seed_is_not_given_the_step_of_the_next(bench):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.resuming.test_protection import RESUME_ARGS, bench, notes, run
+from tests.resuming.test_protection import RESUME_ARGS, TRAIN, bench, notes, run
 
 __all__ = ["bench"]
 pytestmark = pytest.mark.slow
@@ -25,14 +25,46 @@ def test_an_error_that_only_a_resumed_start_raises_is_laid_to_the_resume(bench):
     assert bench.read("err").count("This start was a resume") == 1
 
 
-def test_resume_arguments_that_were_never_passed_are_not_blamed(bench):
+ZIPS = """
+    note(sys.argv[-1]), ATTEMPT and sys.exit()
+    os.makedirs("run/ppo_1", exist_ok=True)
+    for step in range(1, 200):
+        print(f"step {step}/200 loss 0.5", flush=True), time.sleep(0.05)
+        step == 40 and save("run/ppo_1/model_40.zip")
+        step == 45 and die()
+"""
+
+
+def test_a_job_is_not_started_without_its_resume_arguments_over_saves_of_an_unknown_format(bench):
+    assert (run(bench, ZIPS, *RESUME_ARGS, shell=TRAIN), notes(bench)) == (137, ["train.py"])
+    assert "would start without --resume-args" in bench.read("err")
+
+
+@pytest.mark.parametrize("options", [(), ("--checkpoints", "run")])
+def test_a_glob_of_their_names_is_enough_to_resume_from_them(bench, options):
+    run(bench, ZIPS, *RESUME_ARGS, *options, shell=TRAIN, checkpoints__glob="model_*.zip")
+    assert notes(bench) == ["train.py", str(bench.folder / "run/ppo_1/model_40.zip")]
+
+
+def test_an_epochs_save_is_not_outranked_by_an_older_one_with_a_higher_bare_number(bench):
     source = """
-        os.makedirs("run", exist_ok=True)
-        for step in range(1, 200):
-            print(f"step {step}/200 loss 0.5", flush=True), time.sleep(0.05)
-            if step == 40:
-                Path("run/model_40.zip").write_bytes(b"PK"), print("Saved checkpoint to run/model_40.zip")
-            step == 45 and not ATTEMPT and die()
+        end_if_restarted()
+        for name in ("epoch-1", "epoch-2", "checkpoint-25", "epoch-3"):
+            save(f"run/{name}.pt")
+        die()
     """
-    assert run(bench, source, *RESUME_ARGS) == 124
-    assert "It was started without --resume-args" in bench.read("err")
+    run(bench, source)
+    assert notes(bench) == ["run/epoch-3.pt"]
+
+
+def test_a_job_that_takes_up_a_later_epoch_from_its_first_batch_is_left_running(bench):
+    source = """
+        ATTEMPT and load(CHECKPOINT)
+        optimizer = Optimizer()
+        for epoch in range(3 if ATTEMPT else 1, 5):
+            for batch in range(0, 10, 5):
+                optimizer.step(5), print(f"Epoch {epoch}, batch {batch}, loss=0.5", flush=True), time.sleep(0.3)
+                epoch == 4 and not ATTEMPT and die()
+            save("run/last.pt")
+    """
+    assert run(bench, source) == 0

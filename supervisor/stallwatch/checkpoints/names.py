@@ -37,7 +37,7 @@ _ROLE = re.compile(
 _SAVE_WORDS = "checkpoint|ckpt|chkpt|snapshot|save|state|model|weights"
 _NUMBER = r"(\d{1,18})(?!\d|\.\d)"
 _STEP = re.compile(rf"(?<![a-z])(?:(?:global_?)?steps?|iter|iteration|it|updates?|ba|batch)[-_=]?{_NUMBER}", re.I)
-_EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep)[-_=]?{_NUMBER}", re.I)
+EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep)[-_=]?{_NUMBER}", re.I)
 _BARE = re.compile(rf"(?:^|[-_]|(?<!\d)\.|{_SAVE_WORDS}){_NUMBER}(?![a-z])", re.I)
 CHECKPOINT_WORD = re.compile(
     rf"{_SAVE_WORDS}|(?<![a-z])(step|iter|epoch|ep\d|last|latest|best|stage|rank)|^\d+\.", re.I
@@ -76,7 +76,7 @@ def number_in(name: str) -> NameNumber | None:
     name = DATE.sub("", TRIAL.sub("", PART.sub("", name))).partition(".orbax-checkpoint-tmp")[0]
     if found := _STEP.search(name):
         return NameNumber(int(found[1]), True)
-    if found := _EPOCH.search(name):
+    if found := EPOCH.search(name):
         return NameNumber(int(found[1]), False)
     bare = _BARE.findall(name)
     return NameNumber(int(bare[-1]), False) if bare else None

@@ -60,7 +60,7 @@ class Protection:
         if choice.unread:
             choice.notes.append(
                 f"{choice.unread} is in no format that stallwatch knows, so it is not passed on to the job. "
-                "If it is a checkpoint, set checkpoints.dir and checkpoints.glob to match it."
+                "If it is a checkpoint, set checkpoints.glob to match its name."
             )
         return choice
 

@@ -85,7 +85,8 @@ def current(summaries: Sequence[SeriesSummary]) -> SeriesSummary:
     best = max(same, key=lambda each: (_resumes_best(each.latest), not is_byproduct(each.latest), recency(each.latest)))
     for other in (each for each in same if each.latest.holds == best.latest.holds):
         # Where two series are written side by side, the count decides.
-        if other.latest.written >= best.first_written and is_behind(best.latest, other.latest):
+        is_rival = other.latest.written >= best.first_written and _count_in_one_unit(best.latest, other.latest)
+        if is_rival and is_behind(best.latest, other.latest):
             best = other
     # At one count a numbered name beats last.ckpt, which the next save overwrites.
     twins = [each for each in same if _is_twin(each.latest, best.latest) and not is_byproduct(each.latest)]
@@ -95,6 +96,12 @@ def current(summaries: Sequence[SeriesSummary]) -> SeriesSummary:
     own = max(named, key=lambda each: recency(each.latest), default=best)
     is_beside = os.path.dirname(own.latest.path) == os.path.dirname(best.latest.path)
     return own if is_beside and _is_level(own.latest, best.latest) else best
+
+
+def _count_in_one_unit(one: Checkpoint, other: Checkpoint) -> bool:
+    """False for epoch-3.pt and checkpoint-25.pt, whose bare number may count anything."""
+    numbered = [name for each in (one, other) if names.number_in(name := os.path.basename(each.path))]
+    return one.step_is_exact or len({bool(names.EPOCH.search(name)) for name in numbered}) < 2
 
 
 def _is_twin(one: Checkpoint, other: Checkpoint) -> bool:

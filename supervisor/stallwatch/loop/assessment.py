@@ -42,10 +42,6 @@ _IGNORED_ARGUMENTS_ADVICE = (
     "It began again in spite of --resume-args. Check that those make the script load its checkpoint and its step; "
     'a shell script must pass its arguments on with "$@".'
 )
-_UNKNOWN_FORMAT_ADVICE = (
-    "It was started without --resume-args, since stallwatch does not know the format of its saves. "
-    "Set checkpoints.dir and checkpoints.glob to match them."
-)
 _FAILED_RESUME_ADVICE = (
     "This start was a resume. Check how the script takes its checkpoint and its resume arguments, "
     "and whether it has any training left to do."
@@ -86,7 +82,7 @@ def diagnose_trigger(
         sickness = watch.log.attempt.sickness if trigger.cause == "nan-loss" else None
         advice = [_SKIPPING_ADVICE] if sickness and sickness.kind == "skipping" else []
         if trigger.cause == "resume-ignored" and context.policy.checkpoints.resume_args:
-            advice = [_IGNORED_ARGUMENTS_ADVICE if watch.log.attempt.resumed_from else _UNKNOWN_FORMAT_ADVICE]
+            advice = [_IGNORED_ARGUMENTS_ADVICE] if watch.log.attempt.resumed_from else []
         if trigger.cause == "resume-ignored" and (protected := context.run.saves.protected) and protected.loaded:
             advice = [_RECOUNTING_ADVICE]
         return replace(conclude(trigger.cause, trigger.evidence, advice=advice), groups=unblamed(found).groups)
@@ -179,7 +175,7 @@ def record(context: Context, findings: IncidentBuilder, decision: Decision) -> I
     """Add the incident to the journal, with its capture if that can be rendered."""
     run, files = context.run, {}
     incident = findings.build(run.incident_count + 1, decision)
-    incident.first_epoch = next((each.first_epoch for each in run.attempts if each.step), None)
+    incident.first_epoch = next((each.first_epoch for each in run.attempts if each.step is not None), None)
     run.versions = _OWN_VERSIONS | run.versions
     for snapshot in findings.evidence.snapshots:
         run.versions |= snapshot.versions

@@ -1,6 +1,7 @@
 """Chooses and protects the checkpoint for each start, and tells the attempt of it."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -252,6 +253,9 @@ class Checkpointing:
         checks_script = act and self._run.attempts and self._settings.verify_resume
         if checks_script and (refusal := refusals.of_backup_rotation(shell) or self._refuse_copy_out(shell, choice)):
             return choice, refusal
+        began = next((each.first_step_at for each in self._run.attempts if each.first_step_at), math.inf)
+        if checks_script and self._settings.resume_args and choice.unread_modified > began:
+            return choice, refusals.of_unknown_format(choice.unread)
         self._has_protected |= act
         if act and checkpoint is None:
             protection.protect(choice)

@@ -139,7 +139,7 @@ class IncidentBuilder(NamedTuple):
         """Whether a script raised after its last step and a save, as in an upload, and a restart would train again."""
         log, checkpoint = self.monitor.log, self.choice.checkpoint if self.choice else None
         raised = self.diagnosis.cause in ("network", "user-error", "unknown")
-        if log.steps_left != 0 or not log.saved_since_step or not raised:
+        if log.steps_left != 0 or not (log.saved_since_step or log.trainings.has_saved_last_step) or not raised:
             return False
         failures = [gone.failure for _, gone in self.evidence.rank_exits if gone.failure]
         is_behind = checkpoint is not None and checkpoint.step is not None and checkpoint.step < (log.position or 0)

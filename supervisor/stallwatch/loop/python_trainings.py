@@ -57,6 +57,11 @@ class PythonTrainings:
         return [save.frames, save.step_frames if (save.step or 0) > _FEW_STEPS else []] if save else []
 
     @property
+    def has_saved_last_step(self) -> bool:
+        """Whether no optimizer has stepped since the latest save. A bar may show that step only afterwards."""
+        return bool(self.last_save and self.last_save.step and self.last_save.step == self._steps)
+
+    @property
     def has_new_optimizer(self) -> bool:
         """Whether the optimizers that step have taken over from others, which have finished their training."""
         return self._began > max(_FEW_STEPS, _TRIAL_SHARE * self._steps)

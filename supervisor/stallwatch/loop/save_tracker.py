@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
 
@@ -168,7 +169,8 @@ class SaveTracker:
         # What plain Python writes before the first step is more likely a download.
         has_trained = bool(self._run.attempts and self._run.attempts[-1].first_step_at)
         is_save = not event.name or has_trained or path.endswith(".distcp")
-        if is_save and (place := place_of_save(path)):
+        is_described = fnmatchcase(os.path.basename(path), self._settings.glob or "")
+        if is_save and (place := os.path.dirname(path) if is_described else place_of_save(path)):
             self._hints.append(_Hint(partial(list, [place]), is_save=True))
             self.warn_unless_resumable()
 
