@@ -20,7 +20,7 @@ CASES = (
     *("trainer", "eval-on-rank-0", "lightning", "deepspeed-2", "endless-kernel", "endless-kernel-timed"),
     *("skipped-collective", "swallowed-oom", "copy", "full-queue", "cpu-work-on-rank-0", "deepspeed-3", "straggler"),
 )
-WARM_UP_SECONDS, START_SECONDS, TURN_SECONDS = 45, 240, 13
+WARM_UP_SECONDS, START_SECONDS, TURN_SECONDS, STRAGGLER_SECONDS = 45, 240, 13, 45
 # stallwatch itself, writing down each sample that its judge is given.
 RECORDING = """
 import msgspec
@@ -59,7 +59,7 @@ def take_turn(folder: Path, run: subprocess.Popen) -> None:
         fcntl.flock(card, fcntl.LOCK_EX)
         (folder / "go").touch()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            run.wait(TURN_SECONDS)
+            run.wait(STRAGGLER_SECONDS if folder.name == "straggler" else TURN_SECONDS)
         status = run.poll()
         end(run)
     record = folder / "state/run.json"

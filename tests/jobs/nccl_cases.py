@@ -16,7 +16,8 @@ import torch.distributed as dist  # noqa: E402
 import stallwatch  # noqa: E402
 
 DEVICE, BACKEND = ("cuda", "nccl") if torch.cuda.is_available() else ("cpu", "gloo")
-EVENT_STEP, LAST_STEP, QUIET_SECONDS = 12, 20, 7
+EVENT_STEP, QUIET_SECONDS = 12, 7
+LAST_STEP = 85 if CASE == "straggler" else 20  # a slowdown must last five deadlines
 
 
 def begin_step(step):
