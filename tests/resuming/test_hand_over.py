@@ -68,3 +68,9 @@ def test_a_job_that_takes_up_a_later_epoch_from_its_first_batch_is_left_running(
             save("run/last.pt")
     """
     assert run(bench, source) == 0
+
+
+def test_a_job_that_opens_a_save_of_its_own_format_is_known_to_have_read_it(bench):
+    source = ZIPS.replace("ATTEMPT and sys.exit()", "ATTEMPT and load(sys.argv[-1])")
+    assert run(bench, source, *RESUME_ARGS, shell=TRAIN, checkpoints__glob="model_*.zip") == 124
+    assert "It read its checkpoint, but counts from the start" in bench.read("err")

@@ -65,6 +65,14 @@ def test_an_unedited_script_behind_a_shell_script_resumes_with_no_settings(tmp_p
 
 
 @pytest.mark.torch
+def test_a_finished_trainer_that_kept_only_an_earlier_best_is_not_trained_again(tmp_path):
+    job = [sys.executable, JOBS / "with_lightning.py", "a=", "b="]
+    report = run(tmp_path, job, *QUICK, status=124, FAULT="b:6:hang", BEST="1")
+    assert noted(tmp_path, "first_step", "trainings") == [0]
+    assert "would also run the earlier trainer of lightning_logs/version_0" in report["said"]
+
+
+@pytest.mark.torch
 def test_a_later_stage_resumes_and_the_finished_one_is_not_trained_again(tmp_path):
     report = run(tmp_path, [sys.executable, JOBS / "with_trainer.py", "a=first", "b=second"], *QUICK, FAULT="b:6:hang")
     assert [incident["resumed_from"] for incident in report["incidents"]] == [str(tmp_path / "second/checkpoint-4")]

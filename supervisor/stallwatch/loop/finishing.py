@@ -4,6 +4,7 @@ import os
 import re
 from functools import partial
 
+from stallwatch.checkpoints import scan
 from stallwatch.checkpoints.arguments import mentions_resume, with_resume_arguments
 from stallwatch.checkpoints.trainings import describe, training_of
 from stallwatch.diagnosis.fatal_errors import is_signal
@@ -196,12 +197,16 @@ def _finished_in_one_script(context: Context, log: AttemptLog) -> str:
 
 
 def _trainer_without_checkpoint(context: Context, log: AttemptLog) -> str:
-    """Name an earlier trainer whose directory is gone, or has been taken over by the latest."""
+    """Name an earlier trainer whose directory lacks its last step, is gone, or has been taken over by the latest."""
+
+    def lacks(directory: str, step: int) -> bool:
+        saved = scan.latest(scan.scan(directory))
+        return saved is None or (saved.step or step) < step
 
     def find() -> str:
         for trainer in log.trainings.earlier_trainers(log.reading.step or 0):
             ours = mounts.to_ours(trainer.directory, context.run.saves.mounts)
-            if trainer.directory == log.trainings.directory or (ours and not os.path.isdir(ours)):
+            if trainer.directory == log.trainings.directory or (ours and lacks(ours, trainer.step)):
                 return f"the earlier trainer of {os.path.relpath(trainer.directory, context.job.cwd)}"
         return ""
 

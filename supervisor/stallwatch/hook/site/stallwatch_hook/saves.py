@@ -65,7 +65,7 @@ def _on_open(target: Any, mode: str | None, flags: int) -> None:
         return
     name = os.fsdecode(target)
     if flags & os.O_ACCMODE == os.O_RDONLY:
-        if _checkpoint and not _has_loaded and _is_state_file(name):
+        if _checkpoint and not _has_loaded and (name == _checkpoint or _is_state_file(name)):
             _note(name, "read")
         if _last_saved.pop(os.path.basename(name), None):
             channel.notify("reloaded", frames=_outer_frames(frames.places(sys._getframe())))
