@@ -121,6 +121,21 @@ def test_a_failed_upload_repeats_no_steps_though_the_last_was_logged_after_the_f
     assert (run(bench, source, *RESUME_ARGS), notes(bench)) == (1, ["start"])
 
 
+@pytest.mark.parametrize(("every", "starts"), [(15, 1), (10, 2)], ids=["it is behind", "it is of the last step"])
+def test_a_hang_after_the_export_is_restarted_only_if_the_checkpoint_leaves_nothing_to_train(bench, every, starts):
+    source = f"""
+        note("start"), ATTEMPT and sys.exit()
+        optimizer = Optimizer()
+        for step in range(1, 21):
+            optimizer.step(), print(f"step {{step}}/20 loss 0.5", flush=True), time.sleep(0.1)
+            step % {every} or save(f"run/step_{{step}}.pt")
+        save("run/unet.pt", optimizer=False)
+        import threading; threading.Event().wait()
+    """
+    run(bench, source, *RESUME_ARGS, stall__after=2)
+    assert len(notes(bench)) == starts
+
+
 def test_a_failed_seed_is_not_given_the_step_of_the_next(bench):
     source = """
         optimizer = Optimizer()

@@ -73,8 +73,8 @@ def of_copy_out(shell_code: str, saves_are_gone: bool, resumes: bool) -> str | N
 
 def of_unknown_format(path: str) -> str:
     return (
-        f"{path} is in no format that stallwatch knows, so the job would start without --resume-args and overwrite "
-        f"its saves. Set checkpoints.glob to match their names, {_ANYWAY}"
+        f"{path} is in no format that stallwatch knows, so the job would start without --resume-args, and might "
+        f"overwrite its saves. Set checkpoints.glob to match their names, {_ANYWAY}"
     )
 
 

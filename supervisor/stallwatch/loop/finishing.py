@@ -15,6 +15,7 @@ from stallwatch.loop.control_flow import has_gone_past
 from stallwatch.loop.incidents import IncidentBuilder
 from stallwatch.loop.sources import find_sources
 from stallwatch.model.checkpoints import CheckpointChoice
+from stallwatch.model.frames import saves
 from stallwatch.model.run import Run
 from stallwatch.model.snapshot import Snapshot
 from stallwatch.system import mounts
@@ -115,7 +116,7 @@ def would_repeat_training(context: Context, findings: IncidentBuilder) -> bool:
 
 
 def _has_left_its_loop(context: Context, findings: IncidentBuilder) -> bool:
-    """Whether a job with no way to resume stands after the place where it trained or saved, for good."""
+    """Whether the job stands after the place where it trained or saved, for good, and cannot resume from there."""
     log, choice, save = findings.monitor.log, findings.choice, findings.monitor.log.trainings.last_save
     if not (choice and save):
         return False
@@ -123,7 +124,8 @@ def _has_left_its_loop(context: Context, findings: IncidentBuilder) -> bool:
     if not (log.trainings.save_follows_training or has_state or (log.stepped and log.saved_since_step)):
         return False
     has_model = choice.checkpoint or choice.unread or any(each.format == "export" for each in choice.broken)
-    if not has_model or context.checkpointing.is_expected_to_load(choice.checkpoint):
+    resumes = context.checkpointing.is_expected_to_load(choice.checkpoint)
+    if not has_model or (resumes and not _ends_in_an_export(findings)):
         return False
     nodes = (node for node in findings.evidence.snapshots if save.host in ("", node.host))
     threads = (thread for node in nodes for each in node.processes if each.pid == save.pid for thread in each.threads)
@@ -134,7 +136,17 @@ def _has_left_its_loop(context: Context, findings: IncidentBuilder) -> bool:
         [save.frames] if any(each.complete is False for each in choice.broken) else log.trainings.places_in_training
     )
     call = BackgroundCall(lambda: any(has_gone_past(each, stack, context.job.cwd) for each in places), context.clock)
-    return bool(call.wait(_READ_SECONDS)) and not python_loops.looks_for_results(_python_code(context))
+    if not call.wait(_READ_SECONDS):
+        return False
+    return not saves(stack) if resumes else not python_loops.looks_for_results(_python_code(context))
+
+
+def _ends_in_an_export(findings: IncidentBuilder) -> bool:
+    """Whether the job's last save is of its finished training, and its checkpoint is of an earlier step."""
+    checkpoint = findings.choice.checkpoint if findings.choice else None
+    steps_end = findings.monitor.log.attempt.timeline[-1:]
+    is_older = checkpoint and any(checkpoint.modified < time for time, _ in steps_end)
+    return bool(is_older) and findings.would_replay_saved_steps()
 
 
 def stage_that_would_repeat(context: Context, log: AttemptLog, choice: CheckpointChoice | None) -> str:

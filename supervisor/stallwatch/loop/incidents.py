@@ -103,6 +103,15 @@ class IncidentBuilder(NamedTuple):
             log_tail="\n".join(lines[-_TAIL_LINES:])[-_TAIL_CHARACTERS:],
         )
 
+    def would_replay_saved_steps(self) -> bool:
+        """Whether the job has saved after the last of all its steps, but a restart would go on from before that."""
+        log, checkpoint = self.monitor.log, self.choice.checkpoint if self.choice else None
+        if log.steps_left != 0 or not (log.saved_since_step or log.trainings.has_saved_last_step):
+            return False
+        if checkpoint is None or checkpoint.step is None:
+            return checkpoint is None or checkpoint.holds == "weights"
+        return checkpoint.step < (log.position or 0)
+
     def _has_saved(self) -> bool:
         checkpoint = self.choice.checkpoint if self.choice else None
         return checkpoint is not None and checkpoint.modified > self.monitor.log.attempt.started
@@ -137,11 +146,7 @@ class IncidentBuilder(NamedTuple):
 
     def _failed_after_final_save(self) -> bool:
         """Whether a script raised after its last step and a save, as in an upload, and a restart would train again."""
-        log, checkpoint = self.monitor.log, self.choice.checkpoint if self.choice else None
-        raised = self.diagnosis.cause in ("network", "user-error", "unknown")
-        if log.steps_left != 0 or not (log.saved_since_step or log.trainings.has_saved_last_step) or not raised:
+        if self.diagnosis.cause not in ("network", "user-error", "unknown") or not self.would_replay_saved_steps():
             return False
         failures = [gone.failure for _, gone in self.evidence.rank_exits if gone.failure]
-        is_behind = checkpoint is not None and checkpoint.step is not None and checkpoint.step < (log.position or 0)
-        replays = checkpoint is None or is_behind or (checkpoint.step is None and checkpoint.holds == "weights")
-        return replays and bool(failures) and not any(saves(each.frames) for each in failures)
+        return bool(failures) and not any(saves(each.frames) for each in failures)
