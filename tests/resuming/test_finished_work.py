@@ -136,6 +136,19 @@ def test_a_hang_after_the_export_is_restarted_only_if_the_checkpoint_leaves_noth
     assert len(notes(bench)) == starts
 
 
+def test_a_job_that_has_stripped_its_checkpoint_after_its_training_is_not_resumed_from_it(bench):
+    source = """
+        note("start")
+        optimizer = Optimizer()
+        for epoch in range(3):
+            optimizer.step(20), save("run/last.pt", epoch=epoch)
+        time.sleep(1.1)  # the hook reports a path once a second
+        save("run/last.pt", optimizer=False, optimizer_state=None, epoch=-1)
+        die()
+    """
+    assert (run(bench, source, *RESUME_ARGS), notes(bench)) == (137, ["start"])
+
+
 def test_a_failed_seed_is_not_given_the_step_of_the_next(bench):
     source = """
         optimizer = Optimizer()

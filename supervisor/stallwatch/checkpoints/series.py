@@ -82,7 +82,8 @@ class Save:
             is_alone = all(re.search(r"optim|sched|scaler|rng", name) and "model" not in name for name in files)
             return "optimizer" if is_alone else "both"
         smallest = sorted(files, key=lambda name: self.inspection.files[name].st_size)
-        keys = [key for name in dict.fromkeys(smallest[:3] + smallest[-2:]) for key in self.inspection.entries(name)]
+        entries = map(self.inspection.entries, dict.fromkeys(smallest[:3] + smallest[-2:]))
+        keys = [key for each in entries for key, value in each.items() if value is not None]  # it may be stripped
         if not any(_OPTIMIZER.search(key) and not key.endswith((".weight", ".bias")) for key in keys):
             return "both" if len(files) == 1 and self.nests_training_state(files[0]) else "weights"
         # A .state file has no weights either, but it is what such a script is given to find them.

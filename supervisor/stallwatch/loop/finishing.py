@@ -142,8 +142,10 @@ def _has_left_its_loop(context: Context, findings: IncidentBuilder) -> bool:
 
 
 def _ends_in_an_export(findings: IncidentBuilder) -> bool:
-    """Whether the job's last save is of its finished training, and its checkpoint is of an earlier step."""
+    """Whether the job's last save is of its finished training, and its checkpoint is behind that or lacks state."""
     checkpoint = findings.choice.checkpoint if findings.choice else None
+    if checkpoint and checkpoint.holds == "weights":
+        return findings.monitor.log.trainings.has_saved_last_step
     steps_end = findings.monitor.log.attempt.timeline[-1:]
     is_older = checkpoint and any(checkpoint.modified < time for time, _ in steps_end)
     return bool(is_older) and findings.would_replay_saved_steps()
