@@ -130,15 +130,15 @@ def _has_left_its_loop(context: Context, findings: IncidentBuilder) -> bool:
     nodes = (node for node in findings.evidence.snapshots if save.host in ("", node.host))
     threads = (thread for node in nodes for each in node.processes if each.pid == save.pid for thread in each.threads)
     stack = log.trainings.failure_of_saver or next((each.frames for each in threads if each.main), [])
+    if resumes and saves(stack):  # a short replay brings the export back
+        return False
     stack = stack or log.trainings.last_seen  # it was killed
     # After a failure in its last save, only training again can bring the model back.
     places = (
         [save.frames] if any(each.complete is False for each in choice.broken) else log.trainings.places_in_training
     )
     call = BackgroundCall(lambda: any(has_gone_past(each, stack, context.job.cwd) for each in places), context.clock)
-    if not call.wait(_READ_SECONDS):
-        return False
-    return not saves(stack) if resumes else not python_loops.looks_for_results(_python_code(context))
+    return bool(call.wait(_READ_SECONDS)) and (resumes or not python_loops.looks_for_results(_python_code(context)))
 
 
 def _ends_in_an_export(findings: IncidentBuilder) -> bool:
