@@ -38,6 +38,7 @@ ZIPS = """
 def test_a_job_is_not_started_without_its_resume_arguments_over_saves_of_an_unknown_format(bench):
     assert (run(bench, ZIPS, *RESUME_ARGS, shell=TRAIN), notes(bench)) == (137, ["train.py"])
     assert "would start without --resume-args" in bench.read("err")
+    assert "or it may be refused again" in bench.read("err")
 
 
 @pytest.mark.parametrize("options", [(), ("--checkpoints", "run")])

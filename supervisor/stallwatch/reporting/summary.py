@@ -179,6 +179,8 @@ def before_going_on(run: Run) -> str:
         return "First mend how the job resumes, or it will begin again as it just did."
     if last.cause == "user-error" and last.phase == "startup":
         return "First mend the error, or the job will fail in the same way."
+    if last.decided == "restart":
+        return "First remove what kept it from restarting, or it may be refused again."
     if last.after_training or last.after_stage:
         return "Going on runs the command again, and may repeat the training that is done and replace its results."
     return ""
