@@ -41,9 +41,9 @@ def test_a_job_is_not_started_without_its_resume_arguments_over_saves_of_an_unkn
     assert "or it may be refused again" in bench.read("err")
 
 
-@pytest.mark.parametrize("options", [(), ("--checkpoints", "run")])
-def test_a_glob_of_their_names_is_enough_to_resume_from_them(bench, options):
-    run(bench, ZIPS, *RESUME_ARGS, *options, shell=TRAIN, checkpoints__glob="model_*.zip")
+@pytest.mark.parametrize(("options", "glob"), [((), "model_*.zip"), (("--checkpoints", "run"), "*/model_*.zip")])
+def test_a_glob_of_their_names_is_enough_to_resume_from_them(bench, options, glob):
+    run(bench, ZIPS, *RESUME_ARGS, *options, shell=TRAIN, checkpoints__glob=glob)
     assert notes(bench) == ["train.py", str(bench.folder / "run/ppo_1/model_40.zip")]
 
 
@@ -75,3 +75,13 @@ def test_a_job_that_opens_a_save_of_its_own_format_is_known_to_have_read_it(benc
     source = ZIPS.replace("ATTEMPT and sys.exit()", "ATTEMPT and load(sys.argv[-1])")
     assert run(bench, source, *RESUME_ARGS, shell=TRAIN, checkpoints__glob="model_*.zip") == 124
     assert "It read its checkpoint, but counts from the start" in bench.read("err")
+
+
+def test_a_glob_does_not_reach_a_neighbours_save_in_a_subfolder(bench):
+    source = """
+        end_if_restarted()
+        subprocess.run("mkdir -p run/other; printf PK >run/other/model_5.zip", shell=True)
+        die()
+    """
+    run(bench, source, "--checkpoints", "run", checkpoints__glob="model_*.zip")
+    assert notes(bench) == ["None"] and (bench.folder / "run/other/model_5.zip").exists()

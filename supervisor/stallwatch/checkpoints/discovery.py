@@ -176,6 +176,11 @@ def place_of_save(path: str) -> str | None:
     return next(iter(_own([_above_step_directory(directory) or directory, path])), None)
 
 
+def directory_of_described_save(path: str) -> str | None:
+    """Return the directory of a save that the user's glob matches, unless many jobs write there."""
+    return next(iter(_own([os.path.dirname(path)])), None)
+
+
 def _above_step_directory(directory: str) -> str | None:
     """Return the directory that holds the numbered saves: out, for out/checkpoint-5/global_step5."""
     parent, name = os.path.split(directory)

@@ -119,17 +119,10 @@ def _list(directory: str) -> tuple[list[str], list[str]]:
     return sorted(files), sorted(name for name in directories if name != names.ASIDE)
 
 
-def _glob(directory: str, pattern: str) -> list[str]:
-    matches = itertools.islice(glob.iglob(pattern, root_dir=directory, recursive=True), _MAX_ENTRIES)
-    return [os.path.normpath(os.path.join(directory, match)) for match in matches]
-
-
 def _matches(directory: str, pattern: str) -> Iterator[SaveCandidate]:
     files: dict[str, list[str]] = {}
-    paths = _glob(directory, pattern)
-    if not paths and "/" not in pattern:  # the job may make a folder for each start
-        paths = [path for inner in walk_directories(directory) for path in _glob(inner, pattern)]
-    for path in paths[:_MAX_ENTRIES]:
+    for match in itertools.islice(glob.iglob(pattern, root_dir=directory, recursive=True), _MAX_ENTRIES):
+        path = os.path.normpath(os.path.join(directory, match))
         if os.path.isdir(path):
             inside, directories = _list(path)
             layout = _layout_of(path, inside, directories, is_checkpoint=True) or layouts.UNKNOWN

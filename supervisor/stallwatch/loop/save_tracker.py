@@ -13,6 +13,7 @@ from stallwatch.checkpoints import arguments, writes
 from stallwatch.checkpoints.arguments import mentions_resume, reads_checkpoint_variable
 from stallwatch.checkpoints.discovery import (
     directories_in_command,
+    directory_of_described_save,
     directory_of_written_file,
     place_of_save,
     saves_in_log,
@@ -170,7 +171,7 @@ class SaveTracker:
         has_trained = bool(self._run.attempts and self._run.attempts[-1].first_step_at)
         is_save = not event.name or has_trained or path.endswith(".distcp")
         is_described = fnmatchcase(os.path.basename(path), self._settings.glob or "")
-        if is_save and (place := os.path.dirname(path) if is_described else place_of_save(path)):
+        if is_save and (place := directory_of_described_save(path) if is_described else place_of_save(path)):
             self._hints.append(_Hint(partial(list, [place]), is_save=True))
             self.warn_unless_resumable()
 
