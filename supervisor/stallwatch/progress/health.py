@@ -2,6 +2,8 @@
 
 import math
 import re
+from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,6 +27,21 @@ _ADVERSARIAL = re.compile(
     r"reward|episode|epsilon|critic|actor|policy|discrim|(?<![a-z])"
     r"(?:(?:[dgqv]|td|pg|vf|pi|gen|generator|disc?|adv|gan|value)[_ /]?loss|loss[_/](?:[dgqv]|gen|disc?|adv)(?![a-z]))"
 )
+
+
+class _Wording(NamedTuple):
+    """What a line says beside its counter and its loss."""
+
+    loss_name: str
+    is_closing_mean: bool
+    has_bad_gradient: bool
+    is_adversarial: bool
+
+
+@lru_cache(maxsize=1)  # the lines of a run share their text
+def _wording(lowered: str) -> _Wording:
+    closing, adversarial = _CLOSING_MEAN.search(lowered), _ADVERSARIAL.search(lowered)
+    return _Wording(loss_name(lowered), bool(closing), has_bad_gradient(lowered), bool(adversarial))
 
 
 class _Skips:
@@ -86,7 +103,7 @@ class TrainingHealth:
             self._logged_skips.count = 0
         if line.loss is None or line.overflow or any(match.role == "evaluation" for match in line.matches):
             return
-        if _CLOSING_MEAN.search(line.lowered):
+        if _wording(line.lowered).is_closing_mean:
             return
         if math.isfinite(line.loss):
             self._first_bad = None
@@ -113,7 +130,8 @@ class TrainingHealth:
                 self.sickness, self.is_confirmed = None, False
 
     def _see_finite(self, line: ParsedLine, loss: float, streak: NanStreak, step: Counter | None) -> None:
-        name = loss_name(line.lowered)
+        wording = _wording(line.lowered)
+        name = wording.loss_name
         if len(self._moves) >= _MAX_CURVES and name not in self._moves:
             self._moves.clear()
             self._curves.clear()
@@ -122,11 +140,11 @@ class TrainingHealth:
         self._moves[name] = -1 if streak.moves is None else streak.moves
         is_skipping = bool(self._logged_skips.count or self._hooked_skips.count)
         here = None
-        if not is_skipping and not has_bad_gradient(line.lowered):
+        if not is_skipping and not wording.has_bad_gradient:
             position = step.position if step and not step.resets else None
             here = self._last_healthy = HealthyLoss(position, *self.printed)
         curve = self._curves.get(name) or self._curves.setdefault(name, LossCurve())
-        if not _ADVERSARIAL.search(line.lowered) and (found := curve.add(loss, here)):
+        if not wording.is_adversarial and (found := curve.add(loss, here)):
             self._fall_sick(_blown_up(found, name))
         if self.sickness is None or self.sickness.loss_name in ("", name):
             self._check_recovery(loss, is_skipping)

@@ -11,6 +11,7 @@ from stallwatch.model.progress import ProgressState
 from stallwatch.progress.health import TrainingHealth
 from stallwatch.progress.lines import LineSplitter
 from stallwatch.progress.parse import parse_line
+from stallwatch.progress.repeats import parse_lines
 from stallwatch.progress.tracker import StepTracker
 
 _DRAWN_BAR = re.compile(rb"\[[\d:]{5,10}[<,].*\](?:\s|\x1b\[A)*$")
@@ -42,8 +43,8 @@ class ProgressReader:
         """Take in more output, cut anywhere. Of a flood, only the newest lines and a sample are read."""
         splitter = self._splitters[channel]
         lines = splitter.split(data)
-        for line in lines:
-            if self._tracker.update(parsed := parse_line(line, self._patterns)):
+        for line, parsed in zip(lines, parse_lines(lines, self._patterns), strict=True):
+            if self._tracker.update(parsed):
                 self._counter_bytes += len(line) + 1
             self.health.see_line(parsed, self._tracker.streak, self._tracker.step)
         if lines:
