@@ -10,6 +10,7 @@ from stallwatch.system.durations import format_duration
 MARGIN = 5
 UNSAVED_SHARE = 0.1
 LONGEST_FOR_UNSAVED = 480.0
+LONG_DEADLINE = 60.0  # from here on, a second or two do not matter to a verdict
 SLOWDOWN = 2.0
 OPEN_WAIT_FACTOR = 10  # of stall.min. Ten minutes is NCCL's own timeout, so we are no later than no supervisor.
 _REMEMBERED = 64

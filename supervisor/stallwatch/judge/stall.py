@@ -37,6 +37,7 @@ class Observation(Struct):
     generation: int = 0
     held: bool = False  # paused by a person or by the job, or blocked on the reader of its output
     sample: list[Snapshot] | None = None
+    meant_to_wait: float = 0.0  # seconds, since the last observation
     rescuable: bool = False  # its state can be saved before a stop, so a wrong one would lose no work
 
 
@@ -103,7 +104,7 @@ class Judge:
     def observe(self, seen: Observation) -> Verdict:
         last, self._last = self._last or Observation(seen.now), seen
         elapsed = seen.now - last.now
-        if not 0 <= elapsed <= LONGEST_TICK or seen.held:
+        if not 0 <= elapsed <= max(LONGEST_TICK, seen.meant_to_wait + 1) or seen.held:
             self._forget_samples()
             self._signs.trust(self._clock)
         elif not self._suspended:

@@ -3,6 +3,7 @@
 import os
 
 from stallwatch.judge.action import rule_remedy
+from stallwatch.judge.pace import LONG_DEADLINE
 from stallwatch.model.job import Job
 from stallwatch.model.policy import Policy
 from stallwatch.model.rescue import RUN_VARIABLE
@@ -38,6 +39,7 @@ def attempt_variables(job: Job, attempt: Attempt, run: Run, policy: Policy) -> d
         "STALLWATCH_STATE_DIR": str(job.state_dir),
         "STALLWATCH_AUTO_RESUME": str(int(settings.auto_resume and not settings.resume_args)),
         "STALLWATCH_RESCUE": str(int(settings.rescue and run.mode == "enforce")),
+        "STALLWATCH_LONG_DEADLINE": str(int((policy.stall.after or policy.stall.min) >= LONG_DEADLINE)),
         RUN_VARIABLE: str(run.started),
     }
     return variables | ({"STALLWATCH_CHECKPOINT": attempt.resumed_from} if attempt.resumed_from else {})

@@ -36,11 +36,11 @@ class Monitor:
         self.update, self.verdict = Update(), Verdict("starting", 0.0, policy.stall.startup)  # the latest of each
         self.sampling = PeriodicCall(sample, clock) if sample else None
         self.sample: list[Snapshot] | None = None  # the one that came in for the latest verdict
-        self._poll, self._clock = poll, clock
+        self._poll, self._clock, self._timeout = poll, clock, 0.0
 
     def poll(self, timeout: float) -> None:
         """Wait for the job's next update, and add it to the log."""
-        self.update = self._poll(timeout)
+        self.update, self._timeout = self._poll(timeout), timeout
         self.log.add(self.update)
         self.warnings.add(self.update.events, self._clock.now())
 
@@ -66,6 +66,7 @@ class Monitor:
                 generation=update.generation,
                 held=held or log.paused or update.blocked,
                 sample=self.sample,
+                meant_to_wait=self._timeout,
                 rescuable=rescuable,
             )
         )

@@ -5,6 +5,7 @@ from functools import partial
 
 from stallwatch.journal import requests
 from stallwatch.judge.gpu import learn_watts
+from stallwatch.judge.pace import LONG_DEADLINE
 from stallwatch.loop.context import Context
 from stallwatch.loop.monitor import Monitor
 from stallwatch.loop.states import Ended, Trigger
@@ -13,9 +14,10 @@ from stallwatch.system.calls import BackgroundCall, PeriodicCall
 from stallwatch.system.durations import format_duration
 
 _TICK_SECONDS = 0.5
-_CALM_TICK_SECONDS = 1.5  # waking up is most of what a healthy job costs
+_CALM_TICK_SECONDS = 3.0  # waking up is most of what a healthy job costs
 _ALERT_TICK_SECONDS = 0.2
 _RESUME_TICK_SECONDS = 0.03  # a job that ignores its checkpoint must be stopped before it saves
+_REQUEST_SECONDS = 0.05
 _LIVE_SECONDS = 2.0
 _CALM_LIVE_SECONDS = 10.0  # replacing a file costs more than the rest of a tick
 _JOURNAL_SECONDS = 60.0
@@ -62,7 +64,7 @@ class Watch(Monitor):
             return _RESUME_TICK_SECONDS
         if verdict.sample_every or verdict.deadline_seconds < 10:
             return _ALERT_TICK_SECONDS
-        settled = self._clock.now() - self._began > 10 and verdict.deadline_seconds >= 60
+        settled = self._clock.now() - self._began > 10 and verdict.deadline_seconds >= LONG_DEADLINE
         return _CALM_TICK_SECONDS if settled and verdict.state == "advancing" else _TICK_SECONDS
 
     def find_trigger(self) -> Trigger | None:
@@ -178,12 +180,13 @@ class Watch(Monitor):
         return 0 < self.judge.seconds_of_false_signs / 2 <= self._written_at - self._writing_since
 
     def _read_requests(self) -> None:
-        paused, capture = self._requests.collect() or (self.paused, False)
+        self._requests.begin_every(0.9)
+        patience = _REQUEST_SECONDS if self.tick_seconds() == _CALM_TICK_SECONDS else 0.0  # the next tick is far off
+        paused, capture = self._requests.collect(patience) or (self.paused, False)
         if paused != self.paused:
             self._context.say("Supervision is paused." if paused else "Supervision is resumed.")
         self.paused = paused
         self._capture_wanted |= capture
-        self._requests.begin_every(0.9)
 
     def _report_progress(self) -> None:
         if self.sampling and self.sampling.problem:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from _thread import get_ident
 from time import monotonic
@@ -14,13 +15,16 @@ if TYPE_CHECKING:
     from typing import Any
 
 _REPORT_SECONDS = 0.25
+# Each report wakes the relay. With a long deadline, they can be rarer once the resume has been checked.
+_LATER_REPORT_SECONDS = 1.0 if os.environ.get("STALLWATCH_LONG_DEADLINE") == "1" else _REPORT_SECONDS
+_EARLY_REPORTS = 20
 _MARK = "_stallwatch_first_step"
 _MAX_BEGINNINGS = 64
 
 steps = 0
 thread = get_ident()  # the one that trains
 place: list[tuple[CodeType, int]] = []  # the stack of the latest step that was reported
-_reported_at = float("-inf")
+_reports, _report_due = 0, float("-inf")
 _beginnings = [0]  # the first steps of the optimizers after which no older one has stepped
 
 
@@ -40,11 +44,12 @@ def _follow(optimizer: object) -> None:
 
 
 def _count(optimizer: object) -> None:
-    global steps, thread, place, _reported_at
+    global steps, thread, place, _reports, _report_due
     _follow(optimizer)
     steps, thread = steps + 1, get_ident()
-    if monotonic() - _reported_at >= _REPORT_SECONDS:
-        _reported_at, place = monotonic(), frames.places(sys._getframe())
+    if monotonic() >= _report_due:
+        _reports, place = _reports + 1, frames.places(sys._getframe())
+        _report_due = monotonic() + (_REPORT_SECONDS if _reports < _EARLY_REPORTS else _LATER_REPORT_SECONDS)
         channel.send(b'{"event":"optimizer","step":%d,"began":%d}' % (steps, _beginnings[-1]), timeout=0.0)
 
 
