@@ -91,7 +91,7 @@ class Cost:
     def start_timers(self):
         if framework == "trainer":
             rescue = [(hook("rescue.transformers"), "_before"), (hook("rescue.transformers"), "_after")]
-            rescue.append((self.kept, "note_loss"))
+            rescue.append((self.kept, "after_backward"))
         else:
             rescue = [(hook("rescue.lightning"), "_before")]
         warnings = [(hook("lockstep"), "_safely"), (hook("optimizers"), "_count")]

@@ -28,7 +28,7 @@ class Boundary:
     def __init__(self, step: int, counters: Any, losses: list[Any]) -> None:
         self.step, self.counters, self.losses = step, counters, losses
         self.random_state = randomness.capture()
-        self.groups: list[list[dict[str, Any]]] = []  # each optimizer's
+        self.groups: list[list[dict[str, Any]]] = []  # each optimizer's; noted by the next update at the latest
         self.optimizer_steps: list[float | None] = []
         self.versions: list[int] = []  # of the buffers that are too large to copy
         self.reached: list[Any] = []  # events
@@ -54,16 +54,23 @@ class Boundaries:
     def latest(self) -> Boundary | None:
         return self._recent[-1] if self._recent else None
 
+    def note_optimizers(self) -> None:
+        """Copy the rates and counters that the next update changes. It costs no time while the GPU has work queued."""
+        if self.gpus and self._adapter.rewinds and self._recent and not self._recent[-1].groups:
+            boundary, optimizers = self._recent[-1], self._adapter.optimizers()
+            boundary.optimizer_steps = [_host_counter(next(iter(each.state.values()), {})) for each in optimizers]
+            boundary.groups = [[dict(group) for group in each.param_groups] for each in optimizers]
+
     def begin_update(self) -> None:
         if self._recent and self._recent[-1].left is None:
+            self.note_optimizers()
             self._recent[-1].left = self._events()
 
     def add(self, step: int, losses: list[Any]) -> Boundary:
-        boundary, optimizers = Boundary(step, self._adapter.snapshot(), losses), self._adapter.optimizers()
-        boundary.versions = self.buffers.update(optimizers)
-        if self.gpus and self._adapter.rewinds:
-            boundary.groups = [[dict(group) for group in each.param_groups] for each in optimizers]
-            boundary.optimizer_steps = [_host_counter(next(iter(each.state.values()), {})) for each in optimizers]
+        if self._recent:  # if it is of the same step, no update has come between
+            self.note_optimizers()
+        boundary = Boundary(step, self._adapter.snapshot(), losses)
+        boundary.versions = self.buffers.update(self._adapter.optimizers())
         boundary.reached = self._events()
         if self.gpus and len(self._recent) == _REMEMBERED:
             oldest = self._recent.popleft()

@@ -54,15 +54,20 @@ class BufferCopies:
         self._live: list[Any] = []  # the buffers, and then the sample
         self._copies: list[Any] = []
         self._batches: list[tuple[list[Any], list[Any]]] = []  # a list of one type is copied by one kernel
-        self._sample: tuple[int, list[Any]] = 0, []
+        self._sampled_at = 0  # the address of the weights
+        self._own_sample: list[Any] = []  # unless it is copied with the statistics
 
     def by_name(self, view: HostView) -> dict[str, Any]:
         return {**dict(zip(self._paths, self._copies)), **self._statistics.by_name(view)}
 
     def update(self, optimizers: list[Any]) -> list[int]:
         """Queue the copies, and return the versions of the buffers that are too large for one."""
+        weights = self._weights(optimizers)
+        if (address := 0 if weights is None else weights.data_ptr()) != self._sampled_at:
+            self._sampled_at, sample = address, self._sample_of(weights)
+            self._own_sample = [] if self._statistics.copy_along(sample) or sample is None else [sample]
         self._statistics.update()
-        live = [*map(operator.getitem, self._owners, self._names), *self._sampled(optimizers)]
+        live = [*map(operator.getitem, self._owners, self._names), *self._own_sample]
         if len(live) != len(self._live) or not all(map(operator.is_, live, self._live)):
             self._arrange(live)
         try:
@@ -76,22 +81,26 @@ class BufferCopies:
         """Decline if the weights were changed outside an update: swapped for their average, say, or pruned."""
         if versions != self._versions() or not self._statistics.are_in_place():
             raise Declined("a buffer has been replaced since the last step, or a large one has changed")
-        for now, then in zip(self._sampled(self._adapter.optimizers()), self._copies[len(self._paths) :]):
-            size = then.numel() * then.element_size()
-            if view.head(now, size) != view.head(then, size):
+        now = self._sample_of(self._weights(self._adapter.optimizers()))
+        for then in self._statistics.extra_copy() or self._copies[len(self._paths) :]:
+            if now is not None and view.head(now, len(then)) != view.head(then, len(then)):
                 raise Declined("the weights have changed since the last step, outside the optimizer")
 
     def _versions(self) -> list[int]:
-        return [self._statistics.version, *(owner[name]._version for owner, name in self._large)]
+        large = [owner[name]._version for owner, name in self._large] if self._large else ()
+        return [self._statistics.version, *large]
 
-    def _sampled(self, optimizers: list[Any]) -> list[Any]:
-        """Return a view of a few weights. A shard's would change whenever it is gathered."""
+    def _weights(self, optimizers: list[Any]) -> Any:
+        """Return the weights to take a sample of, if any. A shard's would change whenever it is gathered."""
         if self._adapter.writers == "all" or not optimizers:
-            return []
-        for weights in optimizers[-1].param_groups[0]["params"][-1:]:
-            if weights.data_ptr() != self._sample[0]:
-                self._sample = weights.data_ptr(), [weights.data.view(-1)[:_SAMPLE]] if weights.is_contiguous() else []
-        return self._sample[1]
+            return None
+        trained = optimizers[-1].param_groups[0]["params"]
+        return trained[-1] if trained else None
+
+    def _sample_of(self, weights: Any) -> Any:
+        if type(getattr(weights, "data", None)) is not self._torch.Tensor or not weights.is_contiguous():
+            return None
+        return weights.data.view(-1)[:_SAMPLE].view(self._torch.uint8) if weights.numel() else None
 
     def _arrange(self, live: list[Any]) -> None:
         """Copy afresh. Where the shapes allow, the old copies are kept: on a GPU, they may be of the step it holds."""

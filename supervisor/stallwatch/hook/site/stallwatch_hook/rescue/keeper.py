@@ -145,6 +145,12 @@ class Keeper:
             with self._changed:
                 self._stand_while(lambda: self._is_wanted)
 
+    def after_backward(self, loss: Any) -> None:
+        """Do what need not wait for the update, while the GPU is busy."""
+        self.note_loss(loss)
+        if self.boundaries and not (self.is_updating or self.problem):
+            self.guard(self.boundaries.note_optimizers)
+
     def note_loss(self, loss: Any) -> None:
         if hasattr(loss, "is_floating_point") and len(self.losses) < 1024:
             self.losses.append(loss.detach() if loss.requires_grad else loss)

@@ -9,6 +9,8 @@ from __future__ import annotations
 import itertools
 import sys
 
+from .spans import Span, join
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -29,30 +31,60 @@ class NormStatistics:
         self.paths = {path: (owner, name) for (path, owner, name), on in zip(found, devices) if on == devices[0]}
         self.version = 0  # rises when they have been replaced, as by `model.to`, which voids the copy of earlier steps
         self._turns = itertools.cycle(self.paths)
-        self._find()
+        self._extra: list[Any] = []
+        self._find(may_join=True)
+
+    def copy_along(self, extra: Any) -> bool:
+        """Copy these bytes too from now on, which saves a call of their own. False if that cannot be done."""
+        is_possible = bool(self.paths) and extra is not None and extra.device == self._sources[0].device
+        before, self._extra = self._extra, [extra] if is_possible else []
+        self._sources[len(self._sources) - len(before) :] = self._extra
+        if [*map(len, before)] != [*map(len, self._extra)]:
+            self._allocate()
+        return is_possible
+
+    def extra_copy(self) -> list[Any]:
+        return self._targets[-1:] if self._extra else []
 
     def update(self) -> None:
         if not self.paths:
             return
-        if not self._is_in_place(next(self._turns)):
-            self._find()
-        self._torch.cat(self._bytes, out=self._copy)
+        if not (self._is_in_place(next(self._turns)) and all(map(Span.is_readable, self._spans))):
+            self._find(may_join=False)  # a job that moves them once may do so at every step, and joining takes long
+        if self._spans:
+            self._torch._foreach_copy_(self._targets, self._sources)
+        else:
+            self._torch.cat(self._sources, out=self._copy)
 
     def are_in_place(self) -> bool:
         return all(map(self._is_in_place, self.paths))
 
     def by_name(self, view: HostView) -> dict[str, Any]:
         """Return the copy as tensors on the host. Each has its own storage, or a save would take them for tied."""
-        parts = view.on_host(self._copy).split([len(each) for each in self._bytes]) if self.paths else ()
-        pairs = zip(self._found.items(), parts)
-        return {path: part.clone().view(like.dtype).view(like.shape) for (path, like), part in pairs}
+        copies = {}
+        for path, like in self._found.items():
+            index, start = self._places[path]
+            part = view.on_host(self._targets[index])[start : start + like.numel() * like.element_size()]
+            copies[path] = part.clone().view(like.dtype).view(like.shape)
+        return copies
 
     def _is_in_place(self, path: str) -> bool:
         owner, name = self.paths[path]
-        return bool(owner[name].data_ptr() == self._found[path].data_ptr())
+        return bool(owner[name].data_ptr() == self._addresses[path])
 
-    def _find(self) -> None:
-        self.version += 1
+    def _find(self, may_join: bool) -> None:
         self._found = {path: owner[name].data for path, (owner, name) in self.paths.items()}
-        self._bytes = [each.view(-1).view(self._torch.uint8) for each in self._found.values()]
-        self._copy = self._torch.cat(self._bytes) if self._bytes else None
+        self._addresses = {path: each.data_ptr() for path, each in self._found.items()}
+        parts = [each.view(-1).view(self._torch.uint8) for each in self._found.values()]
+        self._spans = join(parts) if may_join else []
+        spans = self._spans or [Span([each]) for each in parts]
+        places = {id(part): (n, part.data_ptr() - span.start) for n, span in enumerate(spans) for part in span.parts}
+        self._places = {path: places[id(part)] for path, part in zip(self._found, parts)}
+        self._sources = [each.memory for each in spans] + self._extra
+        self._allocate()
+
+    def _allocate(self) -> None:
+        self.version += 1
+        if self._sources:
+            self._copy = self._torch.cat(self._sources)
+            self._targets: list[Any] = list(self._copy.split([*map(len, self._sources)]))

@@ -31,6 +31,16 @@ _PRIVATE = (
     "_save_optimizer_and_scheduler",
     "_evaluate",
 )
+_MARKED = {
+    "on_train_begin",
+    "on_step_begin",
+    "on_pre_optimizer_step",
+    "on_step_end",
+    "on_evaluate",
+    "on_save",
+    "on_epoch_end",
+    "on_train_end",
+}
 _BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
@@ -58,7 +68,8 @@ def install(module: Any) -> None:
 
     @functools.wraps(call_event)
     def marked_call_event(self: Any, event: str, *args: Any, **kwargs: Any) -> Any:
-        if not _trainings or _trainings[0].trainer.callback_handler is not self or keeper.is_taken():
+        is_marked = event in _MARKED and _trainings and _trainings[0].trainer.callback_handler is self
+        if not is_marked or keeper.is_taken():
             return call_event(self, event, *args, **kwargs)
         _before(event, _trainings[0].trainer)
         control = call_event(self, event, *args, **kwargs)
@@ -292,7 +303,7 @@ def _noting_loss(training_step: Any) -> Any:
     def noted(*args: Any, **kwargs: Any) -> Any:
         loss = training_step(*args, **kwargs)
         if keeper.current:
-            keeper.current.note_loss(loss)
+            keeper.current.after_backward(loss)
         return loss
 
     return noted
