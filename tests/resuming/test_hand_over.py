@@ -85,3 +85,18 @@ def test_a_glob_does_not_reach_a_neighbours_save_in_a_subfolder(bench):
     """
     run(bench, source, "--checkpoints", "run", checkpoints__glob="model_*.zip")
     assert notes(bench) == ["None"] and (bench.folder / "run/other/model_5.zip").exists()
+
+
+@pytest.mark.parametrize(
+    ("rank", "adopt", "given"), [(0, False, "None"), (0, True, "run/model_5.pt"), (1, False, "run/model_5.pt")]
+)
+def test_a_first_rank_that_was_seen_to_save_nothing_does_not_get_a_neighbours_save(bench, rank, adopt, given):
+    source = """
+        end_if_restarted()
+        Optimizer().step()
+        subprocess.run([sys.executable, "-S", "-c", "from saving import *; save('run/model_5.pt')"])
+        die()
+    """
+    run(bench, source, "--checkpoints", "run", shell=f"RANK={rank} {TRAIN}", checkpoints__adopt=str(adopt).lower())
+    assert notes(bench) == [given] and (bench.folder / "run/model_5.pt").exists()
+    assert ("--set checkpoints.adopt=true" in bench.read("err")) == (given == "None")

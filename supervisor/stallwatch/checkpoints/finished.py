@@ -8,6 +8,7 @@ from stallwatch.model.checkpoints import Checkpoint, CheckpointChoice
 from stallwatch.model.run import Moved
 from stallwatch.model.saves import FinishedTraining, SaveHistory
 
+_SLOT = "finished-"
 _MAX_TRAININGS = 32
 
 
@@ -31,6 +32,10 @@ def protect(history: SaveHistory, stores: Sequence[str], choice: CheckpointChoic
             )
             has_links |= copy.manifest.shares_files
     return has_links
+
+
+def copies(stores: Sequence[str]) -> list[kept.KeptCheckpoint]:
+    return kept.find_all(stores, _SLOT)
 
 
 def release_redone(history: SaveHistory, stores: Sequence[str], choice: CheckpointChoice) -> None:
@@ -85,4 +90,4 @@ def _release(stores: Sequence[str], name: str) -> None:
 
 
 def _slot(name: str) -> str:
-    return kept.slot_for("finished-", name)
+    return kept.slot_for(_SLOT, name)

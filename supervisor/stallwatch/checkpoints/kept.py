@@ -61,6 +61,20 @@ class KeptCheckpoint:
         return max((written for _, written, _ in self.manifest.files.values()), default=0) / 1e9
 
     @property
+    def size(self) -> int:
+        return sum(size for size, _, _ in self.manifest.files.values())
+
+    @property
+    def own_bytes(self) -> int:
+        """The size of the files that have no other name than ours."""
+        total = 0
+        for name in self.manifest.files:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(self._kept(name))
+                total += status.st_size if status.st_nlink == 1 else 0
+        return total
+
+    @property
     def whereabouts(self) -> str:
         return f"It is kept as {self.path}; delete {os.path.dirname(self.directory)} when you no longer want it."
 

@@ -45,18 +45,17 @@ def protect(
         with contextlib.suppress(OSError):
             slot = kept.slot_for(_SLOT, paths[0])
             copy = kept.keep(paths, None, run.saves.key, slot, cwd, lambda _: True, kept.SMALL_FILE, room_for=size)
-            size += sum(facts[0] for facts in copy.manifest.files.values())
+            size += copy.size
             has_links |= copy.manifest.shares_files
     return has_links
 
 
-def are_kept(stores: Sequence[str]) -> bool:
-    return bool(kept.find_all(stores, _SLOT))
+def copies(stores: Sequence[str]) -> list[kept.KeptCheckpoint]:
+    return kept.find_all(stores, _SLOT)
 
 
 def put_back(stores: Sequence[str], say: Callable[[str], None]) -> list[Moved]:
-    copies = kept.find_all(stores, _SLOT)
-    destroyed = [copy for copy in copies if not copy.is_in_place and copy.is_recoverable]
+    destroyed = [copy for copy in copies(stores) if not copy.is_in_place and copy.is_recoverable]
     moved = [each for copy in destroyed for each in copy.put_back()]
     if destroyed:
         paths = abridge(sorted(copy.original for copy in destroyed))
@@ -66,5 +65,5 @@ def put_back(stores: Sequence[str], say: Callable[[str], None]) -> list[Moved]:
 
 
 def release(stores: Sequence[str]) -> None:
-    for copy in kept.find_all(stores, _SLOT):
+    for copy in copies(stores):
         copy.release()

@@ -27,6 +27,7 @@ class Claims(NamedTuple):
     protected: str | None = None  # the checkpoint that stays the choice until another `supersedes` it
     supersedes: Callable[[Checkpoint], bool] = lambda _: True
     idle: Sequence[tuple[float, float]] = ()  # the spans of time in which no job of the run ran
+    has_saved_nothing: bool = False  # the hook has seen its first rank train, and has seen no save
 
     def time_of_save(self, modified: float) -> float:
         """Give one time to all that is dated when no job ran: it was copied, and the numbers must order it."""
@@ -39,9 +40,11 @@ def idle_spans(attempts: Sequence[Attempt]) -> list[tuple[float, float]]:
     return [(end + _CLOCK_SKEW, start - _CLOCK_SKEW) for end, start in zip(ends, starts, strict=False) if end]
 
 
-def claimed(new: Mapping[Save, WrittenPath | None], settings: Checkpoints, is_blind: bool) -> set[Save]:
+def claimed(new: Mapping[Save, WrittenPath | None], settings: Checkpoints, claims: Claims) -> set[Save]:
     """Of the saves that appeared during the run, each with the sign that the job wrote it, return the job's own."""
-    proven = {save for save, writer in new.items() if writer}
+    proven, is_blind = {save for save, writer in new.items() if writer}, claims.is_blind
+    if claims.has_saved_nothing and not settings.adopt:  # in these formats, the hook would have seen a save
+        new = {save: writer for save, writer in new.items() if writer or not _has_state_file(save)}
     is_users_word = settings.dir != "auto" or bool(settings.glob or settings.marker or settings.command)
     if not (is_blind or is_users_word):
         return proven
@@ -53,6 +56,10 @@ def claimed(new: Mapping[Save, WrittenPath | None], settings: Checkpoints, is_bl
     stems = {names.series_of(save.candidate.name) for save in proven}
     lookalikes = {save for save in new if _shape(save) in seen and names.series_of(save.candidate.name) not in stems}
     return {save for save in new if save.candidate.directory in homes} - lookalikes
+
+
+def _has_state_file(save: Save) -> bool:
+    return any(map(names.is_state_file, save.inspection.files))
 
 
 def _shape(save: Save) -> tuple[object, ...]:

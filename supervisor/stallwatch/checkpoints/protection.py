@@ -16,10 +16,12 @@ from stallwatch.checkpoints import (
     older_saves,
     other_files,
     previous,
+    refusals,
     trainings,
 )
 from stallwatch.checkpoints.ownership import Claims, idle_spans
 from stallwatch.checkpoints.select import choose
+from stallwatch.checkpoints.space import Space
 from stallwatch.checkpoints.writes import Writes
 from stallwatch.hook.site.stallwatch_hook.stores import CHOSEN
 from stallwatch.model.checkpoints import Checkpoint, CheckpointChoice, Inventory
@@ -49,7 +51,11 @@ class Protection:
     def preview(self, directories: Sequence[str], settings: Checkpoints, act: bool = False) -> CheckpointChoice:
         run, protected = self._run, self._run.saves.protected
         claims = Claims(
-            self._writes(), not run.saves.has_hook, run.saves.earlier_trainings, idle=idle_spans(run.attempts)
+            self._writes(),
+            not run.saves.has_hook,
+            run.saves.earlier_trainings,
+            idle=idle_spans(run.attempts),
+            has_saved_nothing=run.saves.sees_first_rank and not any(each.hooked for each in run.saves.written),
         )
         if protected:
             claims = claims._replace(protected=protected.path, supersedes=partial(self._supersedes, protected))
@@ -93,16 +99,16 @@ class Protection:
             self._protect_the_rest(choice)
             return problem
 
-    def review(self, directories: Sequence[str], continued: Sequence[kept.KeptCheckpoint] = ()) -> None:
+    def review(self, directories: Sequence[str], continued: Sequence[kept.KeptCheckpoint] = ()) -> str | None:
         """While the job runs, let go of what a newer complete checkpoint has made idle.
 
-        `continued` has the earlier run's checkpoint, if the job goes on from that.
+        `continued` has the earlier run's checkpoint, if the job goes on from that. Returns why to stop the job, if so.
         """
         with self._lock:
             stores = self._stores()
             replaced = previous.list_previous(stores)
             if not (replaced or self._run.saves.protected or continued or stores):
-                return
+                return None
             other_files.release_overtaken(self._run, stores)
             if self._run.saves.resumes:
                 older_saves.release(stores)
@@ -116,6 +122,7 @@ class Protection:
                 for copy in continued:
                     if (choice.checkpoint.step or 0) >= (copy.manifest.step or 0):
                         copy.release()
+            return self._limit_space(stores)
 
     def end(self, directories: Sequence[str], succeeded: bool = False) -> None:
         """With no job running, put back what it destroyed and empty the stores."""
@@ -134,6 +141,17 @@ class Protection:
             previous.release_all(stores)
             if (copy := kept.find(stores, CHOSEN)) and copy.is_in_place:
                 copy.release()
+
+    def _limit_space(self, stores: Sequence[str]) -> str | None:
+        """Keep to one checkpoint's space. Returns why to stop the job, if that would cost the work that it ignores."""
+        space, protected = Space(stores), self._run.saves.protected
+        if not space.is_exceeded:
+            return None
+        may_stop = self._policy.checkpoints.verify_resume and protected and not protected.loaded
+        if may_stop and (destroyed := space.destroyed_anew()):
+            return refusals.of_destruction(destroyed)
+        space.shrink()
+        return None
 
     def _protect_the_rest(self, choice: CheckpointChoice) -> None:
         """Keep the finished trainings, and the job's other files. A failure here is no reason not to start."""
@@ -164,7 +182,7 @@ class Protection:
         return finished.put_back(self._run.saves, self._stores(), cache(self._look), self._say)
 
     def _recover_older(self, directories: Sequence[str]) -> list[Moved]:
-        if not older_saves.are_kept(stores := self._stores()):
+        if not older_saves.copies(stores := self._stores()):
             return []
         if self._run.saves.resumes or self._look(directories).is_superseded:  # then it has rotated them away
             older_saves.release(stores)

@@ -1,4 +1,4 @@
-"""The reasons for which a job is not started over its checkpoints. Each says what to do instead."""
+"""The reasons for which a job is not started over its checkpoints, or is stopped. Each says what to do instead."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from stallwatch.checkpoints import copy_out, loops
 from stallwatch.checkpoints.arguments import picks_one_trial, runs_several_trials, with_resume_arguments
 from stallwatch.checkpoints.command_line import simple_commands
 from stallwatch.model.checkpoints import CheckpointChoice
+from stallwatch.system.text import abridge
 
 _ANYWAY = "or --set checkpoints.verify_resume=false to start anyway"
 _BACKUP = r"(?i)(?<![a-z])(old|bak|backup|prev(ious)?)(?![a-z])"
@@ -75,6 +76,20 @@ def of_unknown_format(path: str) -> str:
     return (
         f"{path} is in no format that stallwatch knows, so the job would start without --resume-args, and might "
         f"overwrite its saves. Set checkpoints.glob to match their names, {_ANYWAY}"
+    )
+
+
+def of_destruction(paths: Sequence[str]) -> str:
+    return (
+        f"the restarted job has overwritten or removed {abridge(paths)}, and was not seen to load its checkpoint. "
+        f"Have the script keep its saves and resume, as by --resume-args '--your-flag {{checkpoint}}', {_ANYWAY}"
+    )
+
+
+def of_mixup(seen: str) -> str:
+    return (
+        f"{seen}. One training would get another's state. Run each under a stallwatch of its own, "
+        f"or load the checkpoint only in the training that saved it, {_ANYWAY}"
     )
 
 

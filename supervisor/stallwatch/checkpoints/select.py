@@ -51,9 +51,10 @@ def choose(
     _warn_of_earlier_run(verdicts, found.foreign, choice)
     if choice.checkpoint is None and (unclaimed := found.newest_unclaimed()):
         choice.unclaimed = unclaimed
+        adopt = " --set checkpoints.adopt=true" if claims and claims.has_saved_nothing else ""
         choice.notes.append(
             f"{unclaimed.path} is not used, because nothing shows that this job wrote it. "
-            f"If it did, give --checkpoints {os.path.dirname(unclaimed.path)}."
+            f"If it did, give --checkpoints {os.path.dirname(unclaimed.path)}{adopt}."
         )
     if act:
         clear_the_way(verdicts, lambda path: found.is_in_time(path, os.lstat(path).st_mtime), choice)
@@ -83,7 +84,7 @@ class _RunSaves:
             for save in saves
             if since is not None and is_ours(save.candidate.path, save.inspection.modified, since, before)
         }
-        own = claimed(self._new, settings, claims.is_blind) if claims else set(self._new)
+        own = claimed(self._new, settings, claims) if claims else set(self._new)
         self._unclaimed = [save for save in self._new if save not in own]
         self.foreign = [] if adopts else [save for save in saves if save not in self._new]
         self._series_of = {save: series for series in self._series for save in series.saves}

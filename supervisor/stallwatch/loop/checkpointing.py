@@ -15,7 +15,7 @@ from stallwatch.checkpoints.arguments import mentions_resume
 from stallwatch.journal.store import load_run
 from stallwatch.journal.writer import EARLIER_RUNS
 from stallwatch.judge.resume import ResumeCheck, position_of_checkpoint
-from stallwatch.loop.offering import checkpoint_variables
+from stallwatch.loop.offering import checkpoint_variables, how_given
 from stallwatch.loop.save_tracker import SaveTracker
 from stallwatch.loop.save_watcher import SaveWatcher
 from stallwatch.loop.shells import shell_code
@@ -62,6 +62,8 @@ class Checkpointing:
         self._choice = CheckpointChoice()
         self._chose_later_stage = False
         self._check: ResumeCheck | None = None
+        self._has_stepped = False
+        self.objection = ""  # why the restarted job must not go on
 
     @property
     def resume_check(self) -> ResumeCheck | None:
@@ -147,6 +149,8 @@ class Checkpointing:
             found["STALLWATCH_LINKED"] = "1"
         if self._has_protected and self._earlier_runs.directory:
             found["STALLWATCH_EARLIER_DIR"] = self._earlier_runs.directory
+        if checkpoint and self._settings.verify_resume:
+            found |= how_given(checkpoint, self._job.command, self._settings.resume_args, self._history)
         return found | (checkpoint_variables(checkpoint, self._choice, self._run) if checkpoint else {})
 
     def close(self, succeeded: bool) -> None:
@@ -160,7 +164,8 @@ class Checkpointing:
 
     def begin_attempt(self, checkpoint: Checkpoint | None) -> None:
         """Set up the resume check for the attempt that is about to start."""
-        self._check = None
+        self._check, self._has_stepped, self.objection = None, False, ""
+        self._reviews.collect()  # its verdict is of the attempt before
         self._tracker.begin_attempt()
         # Before a later stage resumes, the earlier ones rightly begin at step 0.
         if not (checkpoint or self._choice.unread) or not self._settings.verify_resume or self._chose_later_stage:
@@ -195,11 +200,15 @@ class Checkpointing:
         elif event.event == "resumed":
             self._check = None
             self._say_once(f"Handed {event.checkpoint} to the job's {event.name} trainer to resume from.")
+        elif event.event == "mixed-up":
+            self.objection = refusals.of_mixup(event.reason)
         elif event.event == "not-resumed":
             self._say_once(f"Did not hand {event.checkpoint} to a {event.name} trainer: {event.reason}.")
 
     def _review_if_due(self) -> None:
-        self._reviews.collect()
+        self.objection = self._reviews.collect() or self.objection
+        if self._has_protected and not self._has_stepped and self._run.attempts[-1].first_step_at:
+            self._has_stepped, self._unreviewed_since = True, self._clock.now()  # it may have emptied its folder
         since, now = self._unreviewed_since, self._clock.now()
         if since is None or self._reviews.busy or self._run.mode != "enforce":
             return
@@ -207,9 +216,9 @@ class Checkpointing:
             self._reviews.begin_every(_REVIEW_SECONDS, longest=_BUSY_REVIEW_SECONDS)
             self._unreviewed_since = None if self._reviews.busy else since
 
-    def _review(self) -> None:
+    def _review(self) -> str | None:
         directories = self._directories()[0]
-        self._protection.review(directories, self._earlier_runs.continued(directories))
+        return self._protection.review(directories, self._earlier_runs.continued(directories))
 
     def _end(self, succeeded: bool) -> None:
         self._tracker.follow_hints()

@@ -1,13 +1,26 @@
 """The variables by which each script and trainer of an attempt finds its own checkpoint."""
 
+from collections.abc import Sequence
 from functools import partial
 
-from stallwatch.checkpoints.arguments import STAGES_VARIABLE
+from stallwatch.checkpoints.arguments import STAGES_VARIABLE, with_resume_arguments
 from stallwatch.model.checkpoints import Checkpoint, CheckpointChoice
 from stallwatch.model.run import Run
+from stallwatch.model.saves import SaveHistory
 from stallwatch.system import mounts
 
 _MAX_SCRIPTS = 32
+
+
+def how_given(
+    checkpoint: Checkpoint, command: Sequence[str], resume_args: Sequence[str], history: SaveHistory
+) -> dict[str, str]:
+    """Tell the hook how the checkpoint gets to the job, if every training in that can see it."""
+    path = mounts.to_theirs(checkpoint.path, history.mounts)
+    edited = with_resume_arguments(command, resume_args, path)
+    if edited != list(command) and any(path in word for word in edited):
+        return {"STALLWATCH_GIVEN": f"argument {path}"}
+    return {"STALLWATCH_GIVEN": "variable"} if history.reads_variable else {}
 
 
 def checkpoint_variables(checkpoint: Checkpoint, choice: CheckpointChoice, run: Run) -> dict[str, str]:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from stallwatch.cluster.agent import CLEAN_SECONDS
 from stallwatch.cluster.messages import Clean
@@ -23,6 +24,9 @@ from stallwatch.reporting.documents import incident_json
 from stallwatch.reporting.summary import some_paths
 from stallwatch.system.calls import BackgroundCall
 from stallwatch.system.durations import format_duration
+
+if TYPE_CHECKING:
+    from stallwatch.loop.watch import Watch
 
 _CLEAN_SECONDS = CLEAN_SECONDS + 10  # a sweep that we abandon has stopped removing by then
 _MAX_PATHS = 500
@@ -48,6 +52,15 @@ def stop(context: Context, state: Stopping) -> Cleaning | Ended:
     if survivors := watch.stop_job(at_once=findings.trigger.urgent):
         return _requeue_or_give_up(context, state.response, survivors)
     return Cleaning(state.response, decision.requeue)
+
+
+def stop_for_objection(context: Context, watch: "Watch") -> Ended:
+    """End the run over what its restart is doing. The job gets no grace, in which it might save that state."""
+    context.say("Stopping the restarted job.")
+    if survivors := watch.stop_job(at_once=True):
+        return end_with_survivors(survivors)
+    remove_leftovers(context)
+    return watch.end_run("gave-up", GAVE_UP, context.checkpointing.objection)
 
 
 def clean(context: Context, state: Cleaning) -> Choosing | Ended:

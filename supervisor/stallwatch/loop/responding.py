@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import TYPE_CHECKING
 
-from stallwatch.loop import rescue
+from stallwatch.loop import recovery, rescue
 from stallwatch.loop.context import Context
 from stallwatch.loop.shutdown import ask_scheduler
 from stallwatch.loop.states import Assess, Ended, Exited, Rescuing, Response, ShutDown, Trigger, Watching
@@ -37,6 +37,8 @@ def watch_job(context: Context, state: Watching) -> Assess | Exited | ShutDown |
             return Exited(watch)
         if trigger := watch.find_trigger():
             return Assess(watch, _with_cause_of_loss(context, trigger) if trigger.cause == "dead-rank" else trigger)
+        if context.checkpointing.objection and not watch.paused:
+            return recovery.stop_for_objection(context, watch)
 
 
 def _with_cause_of_loss(context: Context, trigger: Trigger) -> Trigger:

@@ -127,6 +127,8 @@ class SaveTracker:
             self._hints.append(_Hint(partial(list, [event.directory])))
         elif event.event in ("optimizer", "goodbye") and event.step:
             self.stages.note_step()
+            if event.event == "optimizer" and event.rank == 0 and not history.sees_first_rank:
+                history.sees_first_rank = self._history_changed = True
         elif event.event == "saved" and event.path:
             self._learn_save(event, event.path)
         elif event.event == "counted" and event.path and event.path not in history.counters:

@@ -11,6 +11,7 @@ class Event(Struct, omit_defaults=True):
 
     # hello (a Python process has started), goodbye (its script has ended), optimizer, heartbeat, pause, unpause,
     # trainer, trained, resumed, not-resumed, from-scratch, saved, counted, loaded, reloaded (a save of its own),
+    # mixed-up (the checkpoint is about to reach another training),
     # created, found, signalled, skipped, waited, or container (one is about to start)
     event: str
     pid: int = 0

@@ -43,6 +43,7 @@ class SaveHistory(Struct, omit_defaults=True):
     key: str = ""  # names the run's stores
     written: list[WrittenPath] = []  # the latest last
     has_hook: bool = False  # the hook runs in the job, so a save that it did not report is somebody else's
+    sees_first_rank: bool = False  # the hook has seen it train, and it is the rank that saves
     mounts: dict[str, str] = {}  # the job's mount points, each with its path here, or "" if it has none
     resumes: bool = False  # the job has been seen to read a checkpoint: its own, or the last run's
     reads_variable: bool = False  # its code spells $STALLWATCH_CHECKPOINT

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType, FrameType, TracebackType
@@ -24,6 +26,14 @@ def chain(frame: FrameType | None) -> list[FrameType]:
 def places(frame: FrameType | None) -> list[tuple[CodeType, int]]:
     """Return where a frame and its callers stand. Unlike the frames, this keeps none of the job's objects alive."""
     return [(each.f_code, each.f_lineno) for each in chain(frame)]
+
+
+def is_jobs(code: CodeType) -> bool:
+    """Whether the code is the job's own, and no library's."""
+    file = code.co_filename
+    return "-packages/" not in file and not file.startswith(
+        (os.path.dirname(__file__), os.path.dirname(os.__file__), "<")
+    )
 
 
 def columns(frame: FrameType) -> tuple[int, int | None] | None:

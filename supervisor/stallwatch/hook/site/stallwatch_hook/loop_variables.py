@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 from . import frames
@@ -21,8 +20,7 @@ def describe() -> dict[str, int]:
 
     found: dict[str, int] = {}
     for frame in frames.chain(sys._getframe()):
-        file = frame.f_code.co_filename
-        if "-packages/" in file or file.startswith((os.path.dirname(__file__), os.path.dirname(os.__file__), "<")):
+        if not frames.is_jobs(frame.f_code):
             continue
         for name, value in _variables(frame):
             is_plain = type(value) is int or (type(value) is str and len(value) <= _MAX_LENGTH)

@@ -26,7 +26,7 @@ def offer_own_checkpoint() -> None:
     facts = script.describe()
     if not facts:
         return
-    me = os.environ[SIGNATURE_VARIABLE] = _signature(facts["script"], facts["name"])
+    me = os.environ[SIGNATURE_VARIABLE] = signature(facts["script"], facts["name"])
     writer, *others = os.environ.get("STALLWATCH_WRITERS", "").split("\n")
     if not writer or _CHECKPOINT not in os.environ:
         return
@@ -42,14 +42,14 @@ def offer_own_checkpoint() -> None:
     if matches == [writer]:
         import atexit
 
-        atexit.register(_mark_end, directory, key, mark, os.getpid())
+        atexit.register(mark_end, directory, key, mark, os.getpid())
     elif len(matches) == 1 and offers[matches[0]]:
         os.environ[_CHECKPOINT] = offers[matches[0]]
     elif matches:
         del os.environ[_CHECKPOINT]
 
 
-def _signature(checksum: str, name: str) -> str:
+def signature(checksum: str, name: str) -> str:
     variables = sorted(f"{key}={value}" for key, value in os.environ.items() if _picks_a_training(key))
     # An argument counts together with the one before it: `--seed 1 --fold 2` is not `--seed 2 --fold 1`.
     arguments = getattr(sys, "argv", [""])
@@ -73,7 +73,7 @@ def _words(signature: str) -> list[str]:
     return [digits[at : at + 3] for at in range(0, len(digits), 3)]
 
 
-def _mark_end(directory: str, key: str, mark: str, pid: int) -> None:
+def mark_end(directory: str, key: str, mark: str, pid: int) -> None:
     try:
         if key and pid == os.getpid():
             os.makedirs(os.path.join(stores.make(stores.places(directory, os.getcwd())[0], key), mark), exist_ok=True)

@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident
 from time import monotonic
 
-from . import channel, dynamo, frames
+from . import channel, dynamo, frames, ranks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,7 +50,8 @@ def _count(optimizer: object) -> None:
     if monotonic() >= _report_due:
         _reports, place = _reports + 1, frames.places(sys._getframe())
         _report_due = monotonic() + (_REPORT_SECONDS if _reports < _EARLY_REPORTS else _LATER_REPORT_SECONDS)
-        channel.send(b'{"event":"optimizer","step":%d,"began":%d}' % (steps, _beginnings[-1]), timeout=0.0)
+        rank = b',"rank":%d' % (ranks.rank() or 0) if _reports == 1 else b""
+        channel.send(b'{"event":"optimizer","step":%d,"began":%d%s}' % (steps, _beginnings[-1], rank), timeout=0.0)
 
 
 def count_steps(module: Any) -> None:

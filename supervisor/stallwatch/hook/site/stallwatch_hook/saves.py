@@ -12,6 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .mixups import Given
+
 _MAX_PER_SECOND = 40  # a job may save a dataset as a million tensors
 _MAX_FRAMES = 16  # the outermost
 _MAX_ALIKE = 2  # two names show which of their numbers change
@@ -42,6 +44,7 @@ _COPIERS = ("cp", "mv", "rsync")
 # The protected checkpoint or, in a new run, the directory of the last run's. Reading it shows that the job resumes.
 _checkpoint = (os.environ.get("STALLWATCH_CHECKPOINT") or os.environ.get("STALLWATCH_EARLIER_DIR", "")).rstrip("/")
 _has_loaded = False
+_given: Given | None = None
 _reported: dict[tuple[str, str], str] = {}  # in this second: each path and how it was written, with its kind
 _second = 0
 _last_saved: dict[str, str] = {}  # by name, until it is read: a job tests its best model once it has trained
@@ -49,7 +52,12 @@ _counters: set[str] = set()  # files such as iter.txt, which go with a checkpoin
 
 
 def install() -> None:
+    global _given
     offers.offer_own_checkpoint()
+    if os.environ.get("STALLWATCH_GIVEN"):
+        from . import mixups
+
+        _given = mixups.follow()
     calls.on_audit("open", _on_open)
     calls.on_audit("os.mkdir", lambda path, _, descriptor: _on_new_name(path, descriptor, "mkdir"))
     calls.on_audit("os.rename", _on_rename)
@@ -65,7 +73,7 @@ def _on_open(target: Any, mode: str | None, flags: int) -> None:
         return
     name = os.fsdecode(target)
     if flags & os.O_ACCMODE == os.O_RDONLY:
-        if _checkpoint and not _has_loaded and (name == _checkpoint or _is_state_file(name)):
+        if _checkpoint and (_given or not _has_loaded) and (name == _checkpoint or _is_state_file(name)):
             _note(name, "read")
         if _last_saved.pop(os.path.basename(name), None):
             channel.notify("reloaded", frames=_outer_frames(frames.places(sys._getframe())))
@@ -128,7 +136,11 @@ def _note(name: str, how: str, truncates: bool = False) -> None:
     try:
         if how == "read":
             _report_load(os.path.realpath(name))
+            if _given:
+                _given.on_read(name)
             return
+        if _given and how != "mkdir":
+            _given.on_save(os.path.abspath(name))
         _report_save(os.path.abspath(name), how)
         if truncates:
             overwrites.before_truncating(os.path.realpath(name), _has_loaded, may_keep=not _is_other_model(name))
@@ -139,7 +151,8 @@ def _note(name: str, how: str, truncates: bool = False) -> None:
 
 def _report_load(path: str) -> None:
     global _has_loaded
-    if f"{path}/".startswith(os.path.realpath(_checkpoint) + "/") and not overwrites.has_written(path):
+    is_checkpoint = f"{path}/".startswith(os.path.realpath(_checkpoint) + "/")
+    if is_checkpoint and not (_has_loaded or overwrites.has_written(path)):
         _has_loaded = True
         channel.notify("loaded", checkpoint=_checkpoint)
 

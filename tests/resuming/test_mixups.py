@@ -1,0 +1,84 @@
+"""Where nothing shows beforehand that a job has several trainings, it is stopped before one gets another's state."""
+
+import pytest
+
+from tests.resuming.test_protection import RESUME_ARGS, TRAIN, bench, notes, run
+
+__all__ = ["bench"]
+pytestmark = pytest.mark.slow
+
+BY_ARGUMENT = """
+    given = sys.argv[-1] if "--resume" in sys.argv else None
+
+    def read(path):
+        return load(path)
+
+    def train(name, start=None):
+        state = read(given) if given else {"name": name, "step": 0}
+        note(name, "from", state["name"], state["step"])
+        optimizer = Optimizer()
+        for step in range(state["step"] + 1, 4):
+            optimizer.step()
+            save(f"run/{name}/last.pt", name=name, step=step)
+            if step == 2 and not ATTEMPT:
+                die()
+"""
+ONE_PROCESS = {"a loop": 'for name in "ab":\n        train(name)', "two calls": 'train("a")\n    train("b")'}
+
+
+@pytest.mark.parametrize("main", ONE_PROCESS.values(), ids=ONE_PROCESS)
+def test_the_next_training_of_a_script_does_not_get_the_argument(bench, main):
+    assert run(bench, f"{BY_ARGUMENT}\n    {main}", *RESUME_ARGS) == 124
+    assert notes(bench) == ["a from a 0", "a from a 2"]
+    assert "is loading it again at train.py:" in bench.report()["summary"]
+
+
+def test_nor_does_the_next_call_of_a_script_that_a_driver_passes_its_arguments_to(bench):
+    (bench.folder / "all.py").write_text(
+        "import subprocess, sys\n"
+        "[subprocess.run([sys.executable, 'train.py', name, *sys.argv[1:]], check=True) for name in 'ab']"
+    )
+    source = f"{BY_ARGUMENT}\n    train(sys.argv[1])"
+    assert run(bench, source, *RESUME_ARGS, shell=TRAIN.replace("train.py", "all.py")) == 124
+    assert notes(bench) == ["a from a 0", "a from a 2"]
+
+
+def test_a_script_may_load_its_checkpoint_again_for_a_test(bench):
+    assert run(bench, f'{BY_ARGUMENT}\n    train("a")\n    note(read(given)["step"])', *RESUME_ARGS) == 0
+    assert notes(bench)[-1] == "3"
+
+
+BY_VARIABLE = """
+    import torch
+
+    for fold in range(3):
+        model, start = torch.nn.Linear(1, 1), 0
+        optimizer = torch.optim.SGD(model.parameters())
+        if path := os.environ.get("STALLWATCH_CHECKPOINT"):
+            state = torch.load(path)
+            if {loads}:
+                model.load_state_dict(state["model"])
+                start = state["step"]
+        for step in range(start + 1, 4):
+            optimizer.step()
+            os.makedirs(f"run/fold{{fold}}", exist_ok=True)
+            state = dict(model=model.state_dict(), optimizer=optimizer.state_dict(), step=step, fold=fold, start=start)
+            time.sleep(0.01)
+            torch.save(state, f"run/fold{{fold}}/last.pt")
+            note(fold, start)
+            if (fold, step, ATTEMPT) == ({fails_in}, 2, 0):
+                die()
+"""
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("fails_in", "saves"), [(0, ["0 0", "0 2"]), (1, ["0 0", "1 0"])])
+def test_a_loop_that_loads_the_variables_checkpoint_in_every_fold_saves_no_mixture(bench, fails_in, saves):
+    assert run(bench, BY_VARIABLE.format(loads="True", fails_in=fails_in)) == 124
+    assert sorted(set(notes(bench))) == saves
+
+
+@pytest.mark.torch
+def test_a_fold_may_look_at_whose_checkpoint_it_is(bench):
+    assert run(bench, BY_VARIABLE.format(loads='state["fold"] == fold', fails_in=1)) == 0
+    assert sorted(set(notes(bench))) == ["0 0", "1 0", "1 2", "2 0"]
