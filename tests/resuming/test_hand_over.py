@@ -100,3 +100,19 @@ def test_a_first_rank_that_was_seen_to_save_nothing_does_not_get_a_neighbours_sa
     run(bench, source, "--checkpoints", "run", shell=f"RANK={rank} {TRAIN}", checkpoints__adopt=str(adopt).lower())
     assert notes(bench) == [given] and (bench.folder / "run/model_5.pt").exists()
     assert ("--set checkpoints.adopt=true" in bench.read("err")) == (given == "None")
+
+
+@pytest.mark.parametrize(("saved_at", "first", "status"), [(30, 1, 124), (30, 31, 0), (10, 11, 0)])
+def test_the_resume_check_follows_one_bar_that_runs_through_announced_epochs(bench, saved_at, first, status):
+    source = f"""
+        optimizer = Optimizer()
+        for step in range({first} if ATTEMPT else 1, 61):
+            step % 10 == 1 and print(f"\\nepoch {{step // 10 + 1}}/6")
+            optimizer.step(), time.sleep(0.1)
+            print(end=f"\\rsteps: {{step * 100 // 60:3}}%|#  | {{step}}/60 [00:01<00:01, 10.0it/s, avr_loss=0.5]")
+            if step == {saved_at} and not ATTEMPT:
+                save("run/lora-000003.pt")
+            if step == 35 and not ATTEMPT:
+                die()
+    """
+    assert run(bench, source) == status

@@ -57,8 +57,9 @@ def stopped_at(*arguments, **options):
         (steps(1, 120), ["No checkpoint found, not resuming\n", *steps(1, 120)], None),
         ([bar(n) for n in range(120)], [bar(n) for n in range(120)], 1),
         (epochs(0, 2), epochs(0, 2), 1),
+        (["Epoch 1/1\n", *steps(1, 120)], ["Epoch 1/1\n", *steps(1, 120)], 1),
     ],
-    ids=["lines", "says that it does not resume", "bar", "bar for each epoch"],
+    ids=["lines", "says that it does not resume", "bar", "bar for each epoch", "after a heading"],
 )
 def test_a_job_that_begins_again_is_stopped_within_its_first_steps(before, after, optimizer):
     assert stopped_at(before, after, optimizer=optimizer) in range(5)

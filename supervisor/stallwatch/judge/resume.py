@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from stallwatch.model.progress import ProgressState
 from stallwatch.model.run import Attempt, Incident, Pace
 
@@ -20,6 +22,12 @@ def position_of_checkpoint(step: int | None, written: float, attempts: Sequence[
     return step if not points or step <= max(position for _, position in points) + 1 else by_time
 
 
+def without_epochs(attempt: Attempt) -> Attempt:
+    """Correct the timeline of a count that runs through its epochs. In the first, it was thought to begin anew."""
+    total = attempt.total
+    return replace(attempt, timeline=[(time, (at - 1) % total + 1 if total else at) for time, at in attempt.timeline])
+
+
 class ResumeCheck:
     """Checks an attempt's first steps against its checkpoint. If unsure, it assumes that the job resumed."""
 
@@ -29,12 +37,14 @@ class ResumeCheck:
         """With no `expected` position, only a trainer's own report counts. `stated` is the checkpoint's own step."""
         self.settled = False
         self.loaded = False  # the job has opened its checkpoint
+        self.runs_through_epochs = False  # the count is known to, which a new attempt's first lines cannot show
         self.caveat = ""  # of a job that is left running, though it does not go on as it would have
         self._trainers_report: str | None = None
         self._expected, self._stated = expected, stated
         self._before = before
         self._beginning = max(_FIRST_STEPS, 2 * first_logged)
         self._sees_optimizer, self._step_seconds = pace.sees_optimizer, pace.step_seconds
+        self._first_heading: int | None = None
         self._first: tuple[float, int] | None = None
 
     def trainer_starts_afresh(self, name: str, checkpoint: str) -> None:
@@ -44,6 +54,8 @@ class ResumeCheck:
 
     def observe(self, reading: ProgressState, optimizer_steps: int, log: str, now: float) -> str | None:
         """Check the latest reading. Returns the evidence if the job has begun again from step 0."""
+        if self.runs_through_epochs:
+            reading = replace(reading, position=reading.step, resets=False)
         position = reading.position
         if self._trainers_report and not self.settled:
             self.settled = True
@@ -51,7 +63,8 @@ class ResumeCheck:
         if self._expected is None:
             self.settled |= bool(position or optimizer_steps)
             return None
-        if self.settled or not position:  # a resumed Trainer shows 0/N before it jumps
+        # A resumed Trainer shows 0/N before it jumps.
+        if self.settled or not position or self._is_first_heading(reading):
             return None
         self._first = self._first or (now, position)
         began, first = self._first
@@ -76,6 +89,13 @@ class ResumeCheck:
         is_in_steps = not (reading.resets or (self._before and self._before.step_name))
         when = f"after at least {self._expected} steps" if is_in_steps else "later in its training"
         return f"the job is training at {where}, though {checkpoint} was saved {when}"
+
+    def _is_first_heading(self, reading: ProgressState) -> bool:
+        """Whether only an epoch has been announced so far, and the finer counter of the last attempt is yet to come."""
+        if reading.unit == "step" or not self._before or self._before.total == reading.total:
+            return False
+        self._first_heading = self._first_heading or reading.position
+        return reading.position == self._first_heading
 
     def _added_steps(self, reading: ProgressState, first: int) -> str:
         """Say so if the job has added its whole length to its checkpoint's step."""

@@ -14,7 +14,7 @@ from stallwatch.checkpoints import arguments, refusals, writes
 from stallwatch.checkpoints.arguments import mentions_resume
 from stallwatch.journal.store import load_run
 from stallwatch.journal.writer import EARLIER_RUNS
-from stallwatch.judge.resume import ResumeCheck, position_of_checkpoint
+from stallwatch.judge.resume import ResumeCheck, position_of_checkpoint, without_epochs
 from stallwatch.loop.offering import checkpoint_variables, how_given
 from stallwatch.loop.save_tracker import SaveTracker
 from stallwatch.loop.save_watcher import SaveWatcher
@@ -171,13 +171,16 @@ class Checkpointing:
         if not (checkpoint or self._choice.unread) or not self._settings.verify_resume or self._chose_later_stage:
             return
         attempts = [each for each in self._run.attempts if each.timeline]
+        before = next((each for each in reversed(self._run.incidents) if each.position), None)
+        runs_through = bool(before and before.epoch is not None and attempts and not attempts[-1].resets)
+        attempts = list(map(without_epochs, attempts)) if runs_through else attempts
         step = checkpoint.step if checkpoint and checkpoint.step_is_exact else None
         written = checkpoint.modified if checkpoint else self._choice.unread_modified
         expected = position_of_checkpoint(step, written, attempts, attempts[-1].resets) if attempts else None
         if expected or (checkpoint and checkpoint.format in _HOOKED_FORMATS):
-            before = next((each for each in reversed(self._run.incidents) if each.position), None)
             first_logged = min((each.timeline[0][1] for each in attempts), default=0)
             self._check = ResumeCheck(expected or None, before, first_logged, self._run.pace, step)
+            self._check.runs_through_epochs = runs_through
 
     @cached_property
     def _protection(self) -> "Protection":
