@@ -1,8 +1,11 @@
 """What the loop says must be true of the incident at hand."""
 
+import os
+
 import pytest
 
 from stallwatch.model.events import Event
+from stallwatch.reporting.documents import incident_json
 from stallwatch.reporting.summary import progress
 from tests.checkpoints.builders import trainer
 from tests.loop.simulated import FakeRuntime, crashes, succeeds
@@ -118,3 +121,61 @@ def test_observe_mode_says_what_would_have_been_done(loop):
 def test_a_clean_observed_run_gets_a_verdict(loop, job, more):
     assert loop.supervise(FakeRuntime(loop.clock, job), "mode=observe") == 0
     assert loop.has_said(f"verdict:  no stall or crash was seen{more}\n")
+
+
+def test_a_stages_banner_is_not_called_the_step(loop):
+    loop.supervise(FakeRuntime(loop.clock, prints(["=== Running Step 1 ===", "=== Running Step 2 ==="])))
+    assert loop.has_said("Crash with exit status 1 (") and not loop.has_said("step 2")
+    incident = incident_json(loop.run.incidents[0])
+    assert (incident["step"], incident["steps_lost"], loop.run.live.step) == (None, None, None)
+
+
+@pytest.mark.parametrize(("steps", "where"), [(0, "status 1 ("), (4, "status 1 at step 4")])
+def test_the_step_of_an_earlier_script_is_not_where_the_next_one_failed(loop, steps, where):
+    def two_scripts(job):
+        job.news.events.append(Event("hello", 100, name="train.py", script="a"))
+        job.steps(1, 10)
+        job.sleep(1)
+        job.news.events.append(Event("goodbye", 100, how="clean"))
+        job.sleep(1)
+        job.news.events.append(Event("hello", 101, name="next.py", script="b"))
+        job.steps(1, steps)
+        job.sleep(1)
+        return 1
+
+    loop.supervise(FakeRuntime(loop.clock, two_scripts))
+    assert loop.has_said(where) and not loop.has_said("at step 10")
+    assert incident_json(loop.run.incidents[0])["step"] == (steps or None)
+
+
+@pytest.mark.parametrize(("first_epoch", "status"), [(0, 124), (3, 0)])
+def test_a_restart_from_epoch_0_is_seen_where_the_epoch_has_no_word(loop, first_epoch, status):
+    def epochs(job, numbers):
+        prints([f"Train: {epoch} [{n:4}/10 ({n}0%)]  Loss: 0.5 (0.5)" for epoch in numbers for n in (0, 3, 6, 9)])(job)
+
+    def fails(job):
+        epochs(job, range(3))
+        job.sleep(1)
+        trainer(out, 30)
+        for file in (out / "checkpoint-30").iterdir():
+            os.utime(file, (job.clock.unix_time(),) * 2)
+        epochs(job, [3])
+        return 1
+
+    out = loop.folder / "out"
+    runtime = FakeRuntime(loop.clock, fails, lambda job: epochs(job, range(first_epoch, 6)))
+    assert loop.supervise(runtime, f"checkpoints.dir={out}") == status
+    assert loop.has_said("/10 in epoch 0 (resume-ignored)") == bool(status)
+
+
+@pytest.mark.parametrize(("steps", "where"), [(0, "status 1 ("), (4, "status 1 at step 4")])
+def test_nor_is_that_of_an_earlier_trainer_where_the_next_one_failed(loop, steps, where):
+    def two_trainers(job):
+        job.steps(1, 10)
+        job.news.events += [Event("trained", 100, step=10), Event("trainer", 100)]
+        job.steps(1, steps)
+        job.sleep(1)
+        return 1
+
+    loop.supervise(FakeRuntime(loop.clock, two_trainers))
+    assert loop.has_said(where) and not loop.has_said("at step 10")

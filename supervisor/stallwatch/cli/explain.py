@@ -93,7 +93,7 @@ def _progress(reading: ProgressState, others: list[CounterSummary]) -> Iterator[
         yield "Step", "none found"
         yield "", "If the log shows one, describe it: --set 'progress.patterns=[\"tick (?P<step>[0-9]+)\"]'"
     else:
-        epoch = "" if reading.epoch is None else f" in epoch {reading.epoch}"
+        epoch = "" if reading.stated_epoch is None else f" in epoch {reading.epoch}"
         yield "Step", f"{step_of(reading.step, reading.total)}{epoch}, from {reading.signal}"
     yield "Phase", reading.phase
     if reading.nan_streak:

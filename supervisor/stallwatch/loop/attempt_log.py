@@ -1,5 +1,6 @@
 """What one attempt has shown so far: its output, its events and its progress."""
 
+import math
 import re
 
 from stallwatch.journal.writer import mark_position
@@ -34,6 +35,8 @@ class AttemptLog:
         self._tail = bytearray()
         self._cut = False
         self._channel = 0
+        self._counted_at = math.inf  # when the step last changed
+        self._has_later_trainer = False  # one has begun since then
 
     @property
     def text(self) -> str:
@@ -49,6 +52,13 @@ class AttemptLog:
     def steps_left(self) -> int | None:
         reading = self.reading
         return reading.total - (reading.step or 0) if reading.total and not reading.resets else None
+
+    @property
+    def step_is_doubtful(self) -> bool:
+        """Whether the step may be none, or is left from a script or a trainer before the present one."""
+        script = self.scripts.failed
+        has_later_script = script is not None and script.began > self._counted_at
+        return self.reading.step_is_doubtful or has_later_script or self._has_later_trainer
 
     @property
     def paused(self) -> bool:
@@ -75,18 +85,23 @@ class AttemptLog:
             self.progress.log.flush()
         self._cut |= len(self._tail) > _KEPT_BYTES
         del self._tail[:-_KEPT_BYTES]
+        has_new_trainer = False
         for event in update.events:
+            has_new_trainer |= event.event == "trainer" and self.trainings.just_ended is not None
             self._add_event(event)
         if skips := [event for event in update.events if event.event == "skipped"]:
             self.health.see_skips([(event.step or 0, event.scale) for event in skips])
         self.attempt.sickness = self.health.suspicion if update.ended else self.health.sickness
-        advances = self.reading.step_advances
+        advances, count = self.reading.step_advances, (self.reading.step, self.reading.position)
         self.refresh()
         self.saved_since_step &= self.reading.step_advances == advances
         self.saved_since_step |= any(event.event == "saved" for event in update.events)
         has_loss = any(b"loss" in output.data[-4096:].lower() for output in update.output)
         starter = update.output[0].script if update.output else 0
         self.scripts.add(update.events, self.reading.step_advances - advances, has_loss, self._clock.now(), starter)
+        if count != (self.reading.step, self.reading.position):
+            self._counted_at, self._has_later_trainer = self._clock.now(), False
+        self._has_later_trainer |= has_new_trainer
         self._has_logged_loss |= has_loss and self.reading.step_advances > advances
         is_unsaved = self.stepped and not self.saved_since_step and self.steps_left != 0
         self.attempt.has_unsaved_steps = is_unsaved and not self.scripts.training_is_over()

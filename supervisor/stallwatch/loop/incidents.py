@@ -42,7 +42,7 @@ class IncidentBuilder(NamedTuple):
             phase=self._phase(),
             position=log.position,
             position_is_relative=log.reading.position is None and log.position is not None,
-            position_is_in_steps=not log.reading.resets,
+            position_is_in_steps=not (log.reading.resets or log.step_is_doubtful),
             stepped=log.stepped,
             ran_unseen=not log.stepped and (active > policy.stall.startup or self._has_saved()),
             work_done=(kind == "crash" and (self._work_done() or self._failed_after_final_save()))
@@ -80,6 +80,7 @@ class IncidentBuilder(NamedTuple):
             total=reading.total,
             epoch=reading.epoch,
             step_name=reading.step_name,
+            step_is_doubtful=log.step_is_doubtful,
             position=log.position,
             checkpoint_step=checkpoint.step if checkpoint else None,
             checkpoint_time=checkpoint.modified if checkpoint else None,

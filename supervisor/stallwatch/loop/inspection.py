@@ -58,7 +58,7 @@ def inspect_job(
     activity, step = compare(samples[0], samples[-1], printed, {}), log.reading.step
     state: State
     if advanced:
-        where = "" if step is None else f", at {log.reading.step_name or f'step {step}'}"
+        where = "" if step is None or log.step_is_doubtful else f", at {log.reading.step_name or f'step {step}'}"
         state, reason = "advancing", f"its log shows progress{where}"
     else:
         state, reason = _state_of(samples, activity, has_steps=bool(log.reading.position), seconds=elapsed)

@@ -165,7 +165,7 @@ def _run_command(context: Context, rule: Rule, incident: Incident) -> str | None
     """Run a rule's command, and return what went wrong, if anything did."""
     environment = context.job.environment | {
         "STALLWATCH_CAUSE": incident.cause,
-        "STALLWATCH_STEP": "" if incident.step is None else str(incident.step),
+        "STALLWATCH_STEP": "" if incident.stated_step is None else str(incident.step),
         "STALLWATCH_STATE_DIR": str(context.job.state_dir),
         # A variable holds 128 kB at most.
         "STALLWATCH_INCIDENT": json.dumps(incident_json(incident) | {"cleaned": incident.cleaned[:50]}),

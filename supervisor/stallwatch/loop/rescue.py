@@ -105,6 +105,7 @@ def account(
     if not rescue.saved:
         reached, step = rescue.reached or watch.log.reading.position, _step_of(found)
         is_countable = not (incident.after_training or watch.log.scripts.has_trained_since_failure)
+        is_countable &= bool(rescue.reached) or not incident.step_is_doubtful
         if choice and reached is not None and step is not None and is_countable:
             incident.has_uncounted_loss = watch.log.reading.resets and not rescue.reached
             incident.steps_lost = None if incident.has_uncounted_loss else max(0, reached - step)

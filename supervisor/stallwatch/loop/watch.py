@@ -114,8 +114,8 @@ class Watch(Monitor):
         changed = state != context.run.live.state
         context.run.live = Live(
             updated=self._clock.unix_time(),
-            step=reading.step,
-            total=reading.total,
+            step=None if reading.step_is_doubtful else reading.step,
+            total=None if reading.step_is_doubtful else reading.total,
             phase=reading.phase,
             state=state,
             quiet_seconds=round(self.verdict.quiet_seconds, 1),

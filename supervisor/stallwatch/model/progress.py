@@ -23,13 +23,20 @@ class ProgressState(Struct, frozen=True, omit_defaults=True):
     nan_streak: int = 0  # losses in a row that were not finite
     step_seconds: float | None = None  # where the step is a bar that shows its rate
     unit: str = "step"  # or "epoch", "round" and the like, where the job counts nothing finer
+    # Such a number still serves to compare attempts, but is not told to the user.
+    epoch_is_doubtful: bool = False  # it is from a line that may be about another pass
+    step_is_doubtful: bool = False  # it may number the job's stages, or be left from an earlier training
+
+    @property
+    def stated_epoch(self) -> int | None:
+        return None if self.epoch_is_doubtful else self.epoch
 
     @property
     def step_name(self) -> str:
         """Say how far the job is, where "step N" would mislead. Otherwise it is empty."""
         count = f"{self.unit} {self.step}" + (f"/{self.total}" if self.total else "")
-        if self.step is None or not self.resets:
+        if self.step is None or self.step_is_doubtful or not self.resets:
             return ""
         if self.unit != "step":
             return count
-        return f"{count} of its latest pass" if self.epoch is None else f"{count} in epoch {self.epoch}"
+        return f"{count} of its latest pass" if self.stated_epoch is None else f"{count} in epoch {self.epoch}"

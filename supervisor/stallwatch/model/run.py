@@ -110,6 +110,15 @@ class Incident(Struct):
     has_uncounted_loss: bool = False  # `steps_lost` is unknown only because of how the job counts
     after_training: bool = False  # the job had finished its training, and is not started again
     after_stage: bool = False  # it is not started again because that would repeat a finished fold or stage
+    step_is_doubtful: bool = False  # `step` and `total` serve to compare attempts, but may not be where it failed
+
+    @property
+    def stated_step(self) -> int | None:
+        return None if self.step_is_doubtful else self.step
+
+    @property
+    def stated_total(self) -> int | None:
+        return None if self.step_is_doubtful else self.total
 
     def drop_talk_of_restart(self) -> None:
         """Fit the advice to a job that is not started again."""

@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 from stallwatch.progress.words import Priority, Role
 
 _MAX_RANKS = 512
+MAX_STAGES = 9
 _Point = tuple[int, int]  # epoch, value
 
 
@@ -25,6 +26,8 @@ class CounterMatch(Struct):
     nested: bool = False  # drawn below another bar
     step_seconds: float | None = None
     rank: int | None = None  # of the process that printed it
+    word: str | None = None  # what the job has before the value, where `name` is not its own word
+    in_banner: bool = False  # between rules and with no measurement, as stages are announced
 
 
 class Counter(CounterMatch):
@@ -41,6 +44,8 @@ class Counter(CounterMatch):
     low_rises: int = 0
     last_start: tuple[_Point, _Point] | None = None  # from where to where
     by_rank: dict[int, _Point] = {}
+    has_own_epoch: bool = False  # on its latest line
+    is_headed: bool = False  # each of its passes has followed an epoch's heading
     # How it compares with the counter that is taken for the step.
     proven: bool = False  # a label or a loss shows that it counts training
     announced: bool = False  # a heading or its first loss said that it evaluates, so a later loss proves nothing
@@ -76,6 +81,12 @@ class Counter(CounterMatch):
         return self.epoch is not None and not self.continuous and self.priority != Priority.OPTIMIZER_STEP
 
     @property
+    def is_doubtful(self) -> bool:
+        """Whether it may number stages, or its latest line is from the first epoch of another training."""
+        may_begin_again = self.low is not None and self.low[0] <= 1 and self.low[0] < (self.epoch or 0) - 1
+        return may_begin_again or (self.in_banner and self.value <= MAX_STAGES)
+
+    @property
     def unit(self) -> str:
         if self.priority != Priority.EPOCH:
             return "step"
@@ -90,7 +101,7 @@ class Counter(CounterMatch):
 
     @property
     def description(self) -> str:
-        kind, _, label = self.name.partition(":")
+        kind, _, label = (self.name if self.word is None else f"count:{self.word}").partition(":")
         if kind == "bar":
             return f"the progress bar '{label}'" if label else "the progress bar"
         if self.name == "column:first":

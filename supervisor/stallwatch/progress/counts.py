@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from stallwatch.progress.counter import CounterMatch
+from stallwatch.progress.counter import MAX_STAGES, CounterMatch
 from stallwatch.progress.numbers import INTEGER, Number, amount, find_integers
 from stallwatch.progress.words import METRIC, Priority, Role, topics_of, without_digits, words_of
 
@@ -25,6 +25,8 @@ _WORDLESS = re.compile(
 _IN_BRACKETS = re.compile(rf"\]? ?[\[(] *({INTEGER})[\])]")
 _GAUGE = re.compile(r"(?i)(?:queue|util|usage|wait\b|pending|idle|retries|timeouts)[ _a-z]{0,8}[:= ]{1,3}\d")
 _FIGURE_THEN_BRACKET = re.compile(r"\d\.\d+ ?\($")
+_SCORE_THEN_BRACKET = re.compile(r"(?i)acc(?:uracy)?(?:@\d)?[:= ]{1,3}[\d.]{1,12}%? ?\($")
+_RULES = re.compile(r"[-=*#]{3}.*[-=*#]{3}")
 _STEP_RATE = re.compile(r"steps?/s|s/step")
 _SWITCH = re.compile(r"[=:] ?(?:True|False|None|true|false|null)\b")
 _INSTRUCTION = re.compile(r"\]? ?[:.-] ?(?:[A-Za-z]+ [A-Za-z][^=:]*$|[A-Z]{3,} )")
@@ -40,6 +42,7 @@ class CountParser:
     def __init__(self, text: str, has_loss: bool) -> None:
         self._text, self._has_loss, self._numbers = text, has_loss, find_integers(text)
         self._has_metric = has_loss or bool(self._numbers and METRIC.search(text))
+        self._scores = [each for each in self._numbers if has_loss and _is_score(each)]
 
     def parse(self) -> list[CounterMatch]:
         """Return the line's main counter, with its epoch if the line has one."""
@@ -53,6 +56,8 @@ class CountParser:
         else:
             found = [] if epoch else [self._index() or self._amount() or self._unfamiliar() or self._wordless()]
         matches = list(filter(None, found))
+        for match in matches:
+            match.per_epoch |= bool(fractions and not steps and self._scores)  # a running score is of one epoch
         return self._with_epoch(matches, epoch, steps) if epoch else matches
 
     def _lists_settings(self) -> bool:
@@ -67,7 +72,7 @@ class CountParser:
         named = [number for number in self._numbers if not number.name.setting]
         epoch = next((number for number in named if number.name.priority == Priority.EPOCH), None)
         steps = [number for number in named if number.name.priority > Priority.EPOCH]
-        fractions = [number for number in self._numbers if _is_fraction(number)]
+        fractions = [number for number in self._numbers if _is_fraction(number) and number not in self._scores]
         convincing = any(step.name.plain or (self._has_metric and not step.name.mentioned) for step in steps)
         if fractions and (epoch or self._has_metric) and not convincing:
             steps = []
@@ -141,7 +146,9 @@ class CountParser:
             role = "work" if "work" in later else role
         elif not ("evaluation" in later and total):
             role = "training"
-        return CounterMatch(name.text, number.value, total, role, name.priority, sure)
+        in_banner = name.priority > Priority.EPOCH and not self._has_metric and bool(_RULES.search(self._text[:200]))
+        in_banner = in_banner and (total or 0) <= MAX_STAGES
+        return CounterMatch(name.text, number.value, total, role, name.priority, sure, in_banner=in_banner)
 
     def _total_elsewhere(self, number: Number) -> int | None:
         """Find a count's total beside a second name for the same value, or in a field such as `max_steps`."""
@@ -248,6 +255,12 @@ def _is_fraction(number: Number) -> bool:
     """Whether it is an unnamed count with a total, and not a sum over a count, as in `206.012/500`."""
     mean = _DECIMAL.search(number.found["value"]) and number.found[0].replace(".", "", 1).replace("/", "").isdecimal()
     return bool(number.found["total"]) and not (number.name.text or mean)
+
+
+def _is_score(number: Number) -> bool:
+    """Whether it is the hits and the tries behind an accuracy: `Acc: 50.0% (64/128)`."""
+    start = number.found.start()
+    return bool(number.found["total"] and _SCORE_THEN_BRACKET.search(number.found.string, max(0, start - 32), start))
 
 
 def _label(number: Number) -> str:

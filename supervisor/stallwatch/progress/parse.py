@@ -12,7 +12,7 @@ from stallwatch.progress.counts import CountParser
 from stallwatch.progress.losses import training_loss
 from stallwatch.progress.numbers import INTEGER, amount
 from stallwatch.progress.spellings import respell
-from stallwatch.progress.words import Priority, Role, priority_of, topics_of
+from stallwatch.progress.words import Priority, Role, priority_of, topics_of, words_of
 from stallwatch.system.text import OWN_LINE, strip_ansi
 
 _LAUNCHER = re.compile(
@@ -64,7 +64,8 @@ def parse_line(raw: bytes, patterns: Sequence[re.Pattern[str]]) -> ParsedLine:
     nested = "\x1b[A" in text
     text = strip_ansi(text).replace("\0", "").replace("\ufeff", "")
     line = ParsedLine([match for pattern in patterns if (match := _match_pattern(pattern, text))])
-    text = respell(text)
+    printed, text = text, respell(text)
+    is_respelled = text != printed
     printer = _RANK.search(text, 0, 120)
     rank = int(printer[1]) if printer else None
     if (launcher := _LAUNCHER.match(text)) and not text[launcher.end() :].startswith("loss"):
@@ -79,9 +80,16 @@ def parse_line(raw: bytes, patterns: Sequence[re.Pattern[str]]) -> ParsedLine:
         line.matches = _find_counters(text, line.loss is not None, nested)
     for match in line.matches:
         match.rank = rank
+        if is_respelled and match.name.isalpha() and match.name not in ("bar", "count", *words_of(printed[:400])):
+            match.word = _word_before(match.value, printed)
     if not line.matches or line.matches[0].priority <= Priority.EPOCH:
         _read_context(line, lowered)
     return line
+
+
+def _word_before(value: int, text: str) -> str:
+    found = re.search(r"([^\W\d]{1,24})\W{1,12}0*$", text[:400].partition(str(value))[0][-48:])
+    return found[1] if found else ""
 
 
 def _match_pattern(pattern: re.Pattern[str], text: str) -> CounterMatch | None:
@@ -127,7 +135,8 @@ def _prefer_optimizer_step(bar: CounterMatch, text: str) -> CounterMatch:
     if bar.role in ("training", "unlabelled") and (found := _OPTIMIZER_STEP.search(text)):
         step = amount(found[1] or found[2])
         total = bar.total if step == bar.value else None
-        return CounterMatch("global step", step, total, priority=Priority.OPTIMIZER_STEP, epoch=bar.epoch)
+        word = None if found[0].startswith("global") else found[0].replace(":", "=").partition("=")[0]
+        return CounterMatch("global step", step, total, priority=Priority.OPTIMIZER_STEP, epoch=bar.epoch, word=word)
     return bar
 
 

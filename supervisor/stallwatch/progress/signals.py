@@ -60,7 +60,8 @@ class ProgressSignals:
         if (step := self._heartbeat_step) is None:
             return reading
         total = reading.total if reading.total and not reading.resets and step <= reading.total else None
-        return replace(reading, step=step, position=step, total=total, resets=False, unit="step", signal=self._name())
+        reading = replace(reading, step=step, position=step, total=total, step_is_doubtful=False)
+        return replace(reading, resets=False, unit="step", signal=self._name())
 
     def _name(self) -> str:
         if self._heartbeats:

@@ -16,6 +16,7 @@ _CHINESE_WORD = re.compile(
 _TICK = re.compile(r"^tick (\d+) +kimg .*")
 # An "iteration" with its batches after it is an epoch: `Iter[3] Batch[100]`, `Iter: 3 [900/8000 (11%)]`.
 _OUTER_ITERATION = re.compile(r"Iter(?=\[\d+\] Batch ?\[|: \d+ \[\d+/\d+ \()")
+_BARE_EPOCH = re.compile(r"(?<=\bTrain): (?=\d{1,6} \[ {0,12}\d{1,12}/\d)")  # timm's `Train: 4 [5/10 ( 50%)]`
 _HYPHENATED = re.compile(r"(?<![\w/.-])(Step|Iter|Iteration|Epoch)-(?=\d{1,12}[:, ])")
 _UPDATES = re.compile(r"\bUp\. (?=\d)")
 _STEP_BEFORE_LOSS = re.compile(r"(?<=[Ll]oss) (\d{1,12}) (?=\d{1,6}\.\d)")
@@ -36,6 +37,8 @@ def respell(text: str) -> str:
         text = _EPOCH_AND_STEP.sub(r"train epoch \1 batch \2 ", text)
     if "-" in text:
         text = _HYPHENATED.sub(r"\1 ", text)
+    if "Train: " in text:
+        text = _BARE_EPOCH.sub(" epoch ", text)
     if "Iter" in text:
         text = _OUTER_ITERATION.sub("epoch", text)
     if "E" in text:

@@ -9,7 +9,7 @@ from stallwatch.model.progress import Phase, ProgressState
 from stallwatch.progress.counter import Counter, CounterMatch
 from stallwatch.progress.losses import NanStreak
 from stallwatch.progress.parse import ParsedLine
-from stallwatch.progress.words import Priority, Role, priority_of
+from stallwatch.progress.words import METRIC, Priority, Role, priority_of
 
 _MAX_COUNTERS = 48
 _MAX_TOTALS = 8
@@ -31,6 +31,7 @@ class StepTracker:
         self._step_advances = 0
         self._totals: tuple[int, ...] = ()
         self._epoch: int | None = None  # as last announced on a line or a bar of its own
+        self._epoch_is_heading = False  # that line measured nothing, and no pass has begun under it yet
         self._heading: tuple[Role, int] | None = None  # and the lines for which it still holds
         self._column: tuple[int, str] | None = None
         self._lone_losses: tuple[str, ...] = ()
@@ -64,7 +65,15 @@ class StepTracker:
             nan_streak=self.streak.length,
             step_seconds=step.step_seconds if step else None,
             unit=step.unit if step else "step",
+            epoch_is_doubtful=bool(step and not self._knows_epoch_of(step)),
+            step_is_doubtful=bool(step and step.is_doubtful),
         )
+
+    def _knows_epoch_of(self, step: Counter) -> bool:
+        """An epoch on another line may sum up the pass before, or be left from an earlier training."""
+        is_under_heading = step.is_headed and step.epoch == self._epoch
+        has_none = step.epoch is None and self._epoch is None
+        return has_none or step.has_own_epoch or step.priority == Priority.EPOCH or is_under_heading
 
     def update(self, line: ParsedLine) -> bool:
         """Take in a line, and return whether it is progress."""
@@ -116,6 +125,8 @@ class StepTracker:
         before = None
         if counter is None:
             counter = Counter.first_seen(seen, self._epoch)
+            if seen.per_epoch and counter.epoch is None:  # so the `Epoch: 0` before it was no setting
+                self._epoch = counter.epoch = self._unproven_epoch()
             if counter.role == "unlabelled":
                 counter.role = self._infer_role(seen)
                 counter.announced = counter.role == "evaluation" and line.evaluation_loss
@@ -132,6 +143,8 @@ class StepTracker:
             # What may be a setting has to rise, not merely differ.
             moved = (moved and (counter.sure or counter.value > before)) or (seen.sure and not counter.sure)
         self.counters[key] = counter
+        counter.in_banner &= seen.in_banner
+        self._follow_headings(counter, seen, line, before)
         if seen.role == "training" and (line.loss is not None or seen.bar) and not counter.announced:
             counter.role, counter.proven = "training", True
         if not moved:
@@ -145,6 +158,24 @@ class StepTracker:
             self._see_training(counter, before)
         elif self._phase != "startup" and counter.role in ("evaluation", "saving"):
             self._phase = "evaluation" if counter.role == "evaluation" else "saving"
+
+    def _unproven_epoch(self) -> int | None:
+        epochs = (each for each in reversed(self.counters.values()) if each.priority == Priority.EPOCH)
+        return next((each.value for each in epochs), None)
+
+    def _follow_headings(self, counter: Counter, seen: CounterMatch, line: ParsedLine, before: int | None) -> None:
+        """Note whether the counter's epoch is on its own line, or in a heading that came just before its pass."""
+        if counter.role != "training" or counter.value == before:
+            return
+        if counter.priority == Priority.EPOCH:
+            self._epoch_is_heading = not (seen.bar or line.loss is not None or METRIC.search(line.lowered))
+            return
+        counter.has_own_epoch = seen.epoch is not None
+        if before is None or counter.value < before:
+            counter.is_headed = self._epoch_is_heading and (before is None or counter.is_headed)
+        elif counter.finished:  # an old bar may be drawn once more after the next heading
+            return
+        self._epoch_is_heading = False
 
     def _drop_if_renamed(self, work: CounterMatch) -> None:
         """Forget a first bar that was drawn empty, if it now has a label which shows that it is no training."""

@@ -12,7 +12,7 @@ from stallwatch.reporting.accounting import account_for
 from stallwatch.reporting.summary import summary_with_sickness
 
 # Released keys that are copied as they are. A field that is added to a record stays private until it is listed here.
-_INCIDENT_KEYS = ("number", "time", "attempt", "kind", "cause", "step", "total", "phase", "exit_status", "summary")
+_INCIDENT_KEYS = ("number", "time", "attempt", "kind", "cause", "phase", "exit_status", "summary")
 _DECISION_KEYS = ("advice", "action", "deterministic", "remedy", "remedy_worked", "cleaned", "resumed_from", "capture")
 _LOSS_KEYS = ("rescued", "steps_lost")
 _RUN_KEYS = ("outcome", "incident_count", "exit_status", "command", "cwd", "host", "mode", "started", "ended")
@@ -37,6 +37,8 @@ def diagnosis_json(diagnosis: Diagnosis) -> dict[str, Any]:
 def incident_json(incident: Incident) -> dict[str, Any]:
     """Describe an incident without its stacks or log lines, so that it fits a log line or a notification."""
     return _copy(incident, *_INCIDENT_KEYS, *_DECISION_KEYS, *_LOSS_KEYS) | {
+        "step": incident.stated_step,
+        "total": incident.stated_total,
         "evidence": incident.evidence or None,
         "reason": incident.reason or None,
         "culprits": [asdict(culprit) for culprit in incident.culprits],

@@ -58,9 +58,9 @@ def title(incident: Incident) -> str:
     kind = _KINDS_BY_CAUSE.get(incident.cause, _KINDS[incident.kind])
     if kind == _KINDS["crash"] and incident.exit_status is not None:
         kind += f" with exit status {incident.exit_status}"
-    if incident.step_name:
+    if incident.step_name and not incident.step_is_doubtful:
         return f"{kind} at {one_line(incident.step_name)}"
-    if incident.step is not None:
+    if incident.stated_step is not None:
         return f"{kind} at step {step_of(incident.step, incident.total)}"
     return f"{kind} during start-up" if incident.phase == "startup" and incident.cause != "ended-early" else kind
 

@@ -106,7 +106,7 @@ def inheritance(stored: StoredRun) -> SharedRun | None:
 
 
 def _summarise(run: Run) -> RunSummary:
-    steps = [run.live.step, *(each.step for each in reversed(run.incidents))]  # a new attempt has none yet
+    steps = [run.live.step, *(each.stated_step for each in reversed(run.incidents))]  # a new attempt has none yet
     return RunSummary(
         outcome=run.outcome,
         mode=run.mode,

@@ -131,7 +131,8 @@ class Intervention:
         run.summary = "the node's daemon ended the job, and records no later start that does not stall"
         if incident.action == "notify":
             run.summary = f"only this record ends here: job {self._job.name} was left running, and keeps its nodes"
-        run.live = Live(time.time(), incident.step, incident.total, incident.phase, step_name=incident.step_name)
+        step, total = incident.stated_step, incident.stated_total
+        run.live = Live(time.time(), step, total, incident.phase, step_name=incident.step_name)
         run.restarts += [incident.time] * (incident.action == "requeue")
         journal.add_incident(incident, capture_files(self._evidence))
         journal.save()
