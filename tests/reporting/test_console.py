@@ -66,7 +66,7 @@ def test_a_run_that_needed_no_help_ends_in_silence(said, outcome, exit_status, s
 
 def test_the_ending_gives_the_cost_and_the_cure(said):
     text = said(lambda console: console.ending(rescued(), STATE))
-    assert "goodput 84%; lost 3m (1m noticing, 20s restarting, 1m40s replaying)" in text
+    assert "goodput 84%; lost 3m (1m noticing, 20s restarting, about 1m40s replaying)" in text
     assert "private-cache: it worked" in text
 
 

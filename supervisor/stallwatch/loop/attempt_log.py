@@ -112,6 +112,8 @@ class AttemptLog:
         self.reading, self.stepped = self.progress.reading, self.progress.stepped
         if self.reading.advances != before.advances:
             attempt.last_progress_at = now
+        if self.stepped and self.reading.step_advances != before.step_advances:
+            attempt.last_step_at = now
         if self.stepped and attempt.first_step_at is None:
             attempt.first_step_at = now
         attempt.resets, attempt.step, attempt.total = self.reading.resets, self.reading.step, self.reading.total
@@ -133,6 +135,8 @@ class AttemptLog:
             self.progress.optimizer_stepped(event.step or 0)
         elif event.event == "skipped":  # the loop goes round, though its optimizer is not called
             self.progress.optimizer_stepped(0)
+        elif event.event in ("loaded", "resumed") and event.reason != "finished":
+            self.attempt.has_loaded = True
         elif event.event == "heartbeat":
             self.progress.heartbeat(event.step)
         elif event.event == "pause":

@@ -121,6 +121,7 @@ def start(context: Context, state: Starting) -> Watching | Ended:
         new_token(),
         resumed_from=checkpoint.path if checkpoint else None,
         resumed_step=checkpoint.step if checkpoint else None,
+        resumed_saved_at=checkpoint.modified if checkpoint else None,
         environment=context.redactor.environment(remedy_environment(run, context.policy)),
         remedies=list(run.remedies),
         sickness=rollback.inherited_sickness(run.attempts[-1] if run.attempts else None, checkpoint),

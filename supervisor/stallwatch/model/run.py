@@ -45,6 +45,9 @@ class Attempt(Struct):
     sickness: Sickness | None = None  # unless it has recovered
     rolls_back: bool = False  # the next attempt must start from before the sickness
     resume_caveats: list[str] = []  # how its training differs from one that was never stopped
+    last_step_at: float | None = None  # the hook also sees the steps that are not logged
+    resumed_saved_at: float | None = None  # when `resumed_from` was written
+    has_loaded: bool = False  # the hook saw it take that up
 
     def position_by(self, time: float) -> int | None:
         """Return how far it had got at most by this time, or None if that is not known."""
@@ -186,6 +189,7 @@ class Run(Struct):
     name: str = ""  # for people
     continue_command: str = ""  # redacted; empty if a person cannot type one
     forgiven_incidents: int = 0  # so many came before the last --continue, and count towards no limit
+    was_refused: bool = False  # the latest start did not start the job; the outcome is `interrupted`, so it stays open
 
     @property
     def is_open(self) -> bool:

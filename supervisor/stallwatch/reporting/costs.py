@@ -8,7 +8,7 @@ from stallwatch.reporting.accounting import LOSSES, account_for
 
 class Cost(NamedTuple):
     incident: Incident
-    seconds_lost: float  # noticing it, restarting and replaying
+    seconds_lost: float  # noticing it, and what came after
 
 
 def costs_of(run: Run) -> list[Cost]:

@@ -155,7 +155,11 @@ def run_facts(run: Run) -> list[Fact]:
     account = account_for(run)
     facts = []
     if account.lost:
-        parts = ", ".join(f"{format_duration(account.seconds[use])} {use}" for use in LOSSES if account.seconds[use])
+        parts = ", ".join(
+            f"{'about ' * (use == 'replaying')}{format_duration(account.seconds[use])} {use}"
+            for use in LOSSES
+            if account.seconds[use]
+        )
         goodput = "" if account.goodput is None else f"goodput {account.goodput:.0%}; "
         facts.append(("time", f"{goodput}lost {format_duration(account.lost)} ({parts})"))
     if rescues := [incident.seconds_saved for incident in run.incidents if incident.rescued]:
