@@ -38,7 +38,7 @@ def test_the_hook_gives_the_cause_and_the_jobs_own_line_with_or_without_the_log(
     [
         ("shapes", "Mend the error at that line", "rank"),
         ("huge_tensor", "more RAM", "SIGKILL"),
-        ("other_architecture", "checkpoint does not fit", "Mend"),
+        ("other_architecture", "while it loaded a checkpoint", "Mend"),
         ("ragged_batch", "read its data", "rank"),
         ("wrong_weights_url", "credentials", "Mend"),
         ("reset_by_server", "restart", "memory"),

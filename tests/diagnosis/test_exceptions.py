@@ -82,7 +82,7 @@ def test_an_unknown_error_is_quoted_with_its_line_and_called_unknown():
     [
         ("IsADirectoryError: [Errno 21] Is a directory: 'out/step-5'", "'--resume {checkpoint}/lit_model.pth'", False),
         ("NotADirectoryError: [Errno 20] Not a directory: 'out/step-5.pt/model.pt'", "wants a directory", False),
-        ("KeyError: 'optimizer'", "does not fit", True),
+        ("KeyError: 'optimizer'", "while it loaded a checkpoint", True),
     ],
 )
 def test_a_checkpoint_is_not_blamed_for_being_a_directory_or_a_file(error, words, blamed):

@@ -20,14 +20,21 @@ _WANTS_A_DIRECTORY = (
     "The script wants a directory, but part of that path is a file. For a restart, take any file name after "
     "{checkpoint} out of --resume-args, or have checkpoints.glob match the directory."
 )
+# A number is a server's status only beside such words: it may as well be an index, a port or a pid.
+_STATUS = r"(?i:(?:http\w*|status|code|error|response)\W{{1,4}}(?:{0})\b|\b(?:{0})\W{{1,3}}(?:client error|{1}))"
+_REFUSED, _LIMITED = _STATUS.format("40[134]", "unauth|forbidden|not found"), _STATUS.format("429", "rate")
+# A report of a kill may quote the command, in which `bloom` or `--memory` shows nothing.
+_KILL = r"\bKilled\b|SIGKILL|exitcode\W+-9\b"
+_NO_MEMORY = r"(?i)out.of.memory|(?<![a-z/])oom(?![a-z/])|oomkill|memory (?:limit|usage|pressure)|low on memory"
 # Where the usual advice would be untrue: a cause, words in its error, and what to say instead. The first row wins.
 _SPECIFIC = (
+    ("user-error", r"circular import|relative import", "Mend that import, or how the script is started."),
     ("user-error", r"No module named|ImportError|command not found",
      "Install what is missing, or a release that fits, in the environment that the job runs in."),
     ("user-error", r"Assertion `|device-side assert|illegal.(?:memory|address)|[Mm]emory access fault",
      "A kernel failed, most often on an index or a label that is out of range. The error surfaces at a later line: "
      "CUDA_LAUNCH_BLOCKING=1 shows the right one."),
-    ("user-error", r"\b40[134]\b|GatedRepo|RepositoryNotFound|AccessDenied|NoSuch(?:Key|Bucket)|NoCredentials",
+    ("user-error", _REFUSED + r"|GatedRepo|RepositoryNotFound|AccessDenied|NoSuch(?:Key|Bucket)|NoCredentials",
      "The server refused the request: check the name that was asked for, and the job's credentials."),
     ("user-error", r"Too many open files", "Raise the limit with `ulimit -n`, or close files sooner."),
     ("user-error", r"No such file|Permission denied|can't open file",
@@ -37,14 +44,15 @@ _SPECIFIC = (
     ("unknown", r"^(?:ImportError|ModuleNotFoundError)",
      "A module did not load. Check that its build and its release fit the other packages, on the host of the job."),
     ("network", STORAGE_FAULT.pattern + "|Stale file handle",
-     "The storage or a server stopped answering. If it does not come back, check the mount or the link on that host."),
-    ("network", r"\b429\b|[Tt]oo ?[Mm]any ?[Rr]equests|SlowDown|Throttling",
+     "The storage or a server failed a request. If that goes on, check the mount or the link on that host."),
+    ("network", _LIMITED + r"|[Tt]oo ?[Mm]any ?[Rr]equests|SlowDown|Throttling",
      "The server limits the rate of requests: use fewer workers, or copy the data before the job starts."),
     ("disk-full", STORAGE_FAULT.pattern + "|Read-only file system",
      "The storage refused the write, though it may not be full: check the mount. The newest save may be incomplete."),
-    ("dead-rank", r"(?i)SIG(?:SEGV|BUS|ILL|FPE|ABRT)|segmentation|bus error|illegal instr|code\W+-(?:4|7|8|11)\b|free",
+    ("dead-rank", r"(?i)SIG(?:SEGV|BUS|ILL|FPE|ABRT)|segmentation (?:fault|violation)|bus error|illegal instr"
+     r"|code\W+-(?:4|7|8|11)\b|free\(\)|double free",
      "Native code crashed. Look at the last call that the process made, and at the kernel's log on its host."),
-    ("torn-checkpoint", r"exists|not empty",
+    ("torn-checkpoint", r"(?<!not )exists|not empty",
      "An earlier save is in the way of this one. If `stallwatch checkpoints DIR` calls it incomplete, move it aside."),
     ("extension-build", r"undefined symbol|not found \(required by|DLL load|No module named",
      "It was built for another torch, CUDA or system, or not at all: build or install it again in this environment."),
@@ -52,7 +60,8 @@ _SPECIFIC = (
 
 
 def headline_for(clue: Clue) -> str:
-    if clue.cause == "host-oom" and not re.search(r"(?i)mem|oom|alloc|paging", clue.text):
+    proof = _NO_MEMORY if re.search(_KILL, clue.text) else r"(?i)mem|oom|alloc|paging"
+    if clue.cause == "host-oom" and not re.search(proof, clue.text):
         return _KILLED
     if clue.cause == "unknown" and clue.exception.endswith("KeyboardInterrupt"):
         return "The job was interrupted"
@@ -82,8 +91,8 @@ def advice_for(clue: Clue) -> list[str]:
             return [advice]
     if clue.cause == "dead-rank" and clue.weight == Weight.SECONDARY:
         return [
-            "This error only follows from another process's end, and the output does not say what ended that one. "
-            "Read the other ranks' output, and the kernel's log on their hosts."
+            "This error only follows from the end of another process, a rank or a worker. "
+            "Look for what ended that one in its own output, and in the kernel's log on its host."
         ]
     if clue.cause == "unknown" and clue.weight > Weight.EXIT:
         on_gpu = re.search(r"(?i)cuda|cublas|cudnn", clue.text)
@@ -93,7 +102,7 @@ def advice_for(clue: Clue) -> list[str]:
     if clue.cause == "user-error" and not user_frame(clue.frames):
         return ["No line of the job's own code is named: check the settings and the data that the message speaks of."]
     if clue.cause == "user-error" and while_loading(clue.frames):
-        return ["The checkpoint does not fit this code or these settings: check which one is loaded, and how."]
+        return ["It failed while it loaded a checkpoint: check which one, and that it fits this code and its settings."]
     if clue.cause == "user-error" and reads_input(clue.frames):
         return ["It failed while it read its data: mend the code at that line, or the sample that it was reading."]
     if clue.cause == "host-oom" and headline_for(clue) == _KILLED:

@@ -46,10 +46,11 @@ def batch_size_retry(view: HangView) -> str | None:
         before, after = reading.totals[-2:]
         doubled = after > before and abs(after - 2 * before) <= max(1, before // 50)
         if doubled or (searching and after > before):
-            return (
-                f"The bar's total {'doubled' if doubled else 'grew'} from {before} to {after}, which suggests that "
-                f"auto_find_batch_size retried with a smaller batch on some ranks only: {fix}."
-            )
+            change = f"The bar's total {'doubled' if doubled else 'grew'} from {before} to {after}"
+            retried = "retried with a smaller batch" + (" on some ranks only" if view.size > 1 else "")
+            if searching:
+                return f"{change}, which suggests that auto_find_batch_size {retried}: {fix}."
+            return f"{change}. If auto_find_batch_size is on, it may have {retried}: {fix}."
     preparing = [any(name_of(frame) == "prepare" for frame in group.frames) for group in view.groups]
     if searching and any(preparing) and not all(preparing):
         return f"Some ranks set training up again, as auto_find_batch_size does when one runs out of memory: {fix}."

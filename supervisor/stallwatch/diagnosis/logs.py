@@ -79,17 +79,19 @@ def explain_clue(root: Clue, log: str) -> Diagnosis:
         rank = int(named[1])
     # A rank that reports a timeout or a lost peer is the one that waited.
     is_victim = root.cause in (*_OF_THOSE_WHO_WAIT, *SCHEDULER_CAUSES) or root.weight == Weight.SECONDARY
-    blamed = not is_victim and (rank is not None or frame is not None)
+    is_parents = "ProcessExitedException" in root.text  # the line is that of the process which spawned the dead one
+    blamed = not is_victim and (rank is not None or (frame is not None and not is_parents))
     where = f" on rank {rank}" if blamed and rank is not None else ""
     where += f" at {_quoted(place(frame))}" if frame else ""
-    if frame and (is_victim or "ProcessExitedException" in root.text):  # the line is that of the parent
-        where = f" (noticed{where}" + (f" by rank {rank}" if is_victim and rank is not None else "") + ")"
+    if frame and (is_victim or is_parents):
+        witness = f" by rank {rank}" if is_victim and rank is not None else ""
+        where = f" (noticed at {_quoted(place(frame))}{witness})"
     failed_load = root.cause == "torn-checkpoint" and not saves(root.frames) and "exists" not in root.text
     outside = root.cause == "network" or (root.cause == "disk-full" and bool(STORAGE_FAULT.search(root.text)))
     return Diagnosis(
         cause=root.cause,
         summary=f"{headline_for(root)}{where}: {_quoted(root.text)}",
-        culprits=[culprit_at(rank, None, frame)] if blamed else [],
+        culprits=[culprit_at(rank, None, None if is_parents else frame)] if blamed else [],
         advice=advice_for(root),
         # Which rank fails first, and the numbers in its message, differ from one attempt to the next.
         fingerprint=digest([root.cause, place(frame), root.exception]) if frame else None,

@@ -22,7 +22,7 @@ def retried_alone(view: HangView) -> Diagnosis | None:
     """Diagnose ranks that restarted the loop with a smaller batch while the others did not."""
     if not (advice := batch_size_retry(view)):
         return None
-    summary = "the training loop began again and then stopped" + (f": {describe(view.groups)}" if view.groups else "")
+    summary = "a new training loop began and then stopped" + (f": {describe(view.groups)}" if view.groups else "")
     found = conclude("rank-divergence" if view.size > 1 else "unknown", summary, one_per_group(view.groups), [advice])
     found.recurs = True
     return found
@@ -172,12 +172,12 @@ def _add_uneven_batches(found: Diagnosis, view: HangView, stepping: Sequence[Ran
     # A bar skips steps that come fast, so the count alone may miss the end of an epoch.
     in_backward = any(re.search("backward|gradient", group.call) for group in stepping)
     if not (at_epoch_end(view.evidence.reading) or (in_backward and evaluating)):
-        found.advice.append(f"If this is the end of an epoch, the batches are uneven: {_UNEVEN}")
+        found.advice.append(f"If this is the end of an epoch, the batches may be uneven: {_UNEVEN}")
         return
     found.recurs = True
     found.advice = [
-        f"Uneven batches at the end of an epoch: the loop had more for {ranks_of(stepping)} than for the rest, "
-        "and it is likely to recur at the same step.",
+        f"This looks like uneven batches at the end of an epoch, with more for {ranks_of(stepping)} than for the rest. "
+        "If so, it is likely to recur at the same step.",
         f"To mend it, {_UNEVEN}",
     ]
     if evaluating:
@@ -197,11 +197,11 @@ def _alone_in_save(view: HangView, saving: Sequence[RankGroup]) -> Diagnosis:
         "keep the test of the rank for the write itself."
     ]
     if at_epoch_end(view.evidence.reading) and all("barrier" in group.call for group in saving):
-        advice.append(f"If every rank does call it, the epoch ended early on some, with uneven batches: {_UNEVEN}")
+        advice.append(f"If every rank does call it, some may have had fewer batches in this epoch: {_UNEVEN}")
     found = conclude("rank-divergence", summary, one_per_group([*saving, *others]), advice)
     if view.evidence.has_checkpoint is False:
         found.recurs = True
-        found.advice[0] += " This is the first save, so it is likely to recur."
+        found.advice[0] += " No earlier save was found, so it is likely to recur."
     return found
 
 
