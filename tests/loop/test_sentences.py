@@ -179,3 +179,22 @@ def test_nor_is_that_of_an_earlier_trainer_where_the_next_one_failed(loop, steps
 
     loop.supervise(FakeRuntime(loop.clock, two_trainers))
     assert loop.has_said(where) and not loop.has_said("at step 10")
+
+
+def test_a_job_that_reads_the_variable_is_not_told_to_read_it(loop):
+    def reads_and_crashes(job):
+        job.news.events.append(Event("reads-checkpoint", 100))
+        return 1
+
+    out = loop.folder / "out"
+    loop.supervise(FakeRuntime(loop.clock, saves_and(out, reads_and_crashes), succeeds), f"checkpoints.dir={out}")
+    assert loop.has_said("though its code names $STALLWATCH_CHECKPOINT") and not loop.has_said("Or load os.environ")
+
+
+def test_final_weights_are_not_called_checkpoints(loop):
+    def saves_at_its_end(job):
+        job.steps(1, 10)
+        job.news.events.append(Event("saved", 100, path=str(loop.folder / "out" / "model.pt")))
+
+    assert loop.supervise(FakeRuntime(loop.clock, saves_at_its_end)) == 0
+    assert loop.has_said("The job has saved something") and not loop.has_said("saves checkpoints")

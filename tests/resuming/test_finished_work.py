@@ -79,7 +79,7 @@ def test_a_round_whose_optimizer_has_been_succeeded_is_not_trained_again(bench):
         die()
     """
     assert (run(bench, source), notes(bench)) == (137, ["0", "1"])
-    assert "would also run an earlier training in train.py again" in bench.read("err")
+    assert "might also run an earlier training in train.py again" in bench.read("err")
     assert "Going on runs the command again, and may repeat the training that is done" in bench.read("err")
 
 
@@ -90,7 +90,7 @@ def test_finished_runs_whose_results_are_only_printed_are_not_trained_again(benc
         raise ConnectionResetError()
     """
     assert (run(bench, source), notes(bench)) == (1, ["0", "1", "2"])
-    assert "would also run an earlier training in train.py again" in bench.read("err")
+    assert "might also run an earlier training in train.py again" in bench.read("err")
 
 
 def test_a_job_has_left_its_loop_though_one_line_calls_its_training_and_its_test(bench):
@@ -163,14 +163,14 @@ def test_a_failed_seed_is_not_given_the_step_of_the_next(bench):
 def test_a_stage_is_not_excused_by_the_resume_flag_of_another(bench):
     shell = f"set -e; cp train.py second.py; {TRAIN} a; {TRAIN.replace('train.py', 'second.py')} b --resume true"
     assert (run(bench, STAGE % "die()", shell=shell), notes(bench)) == (137, ["a", "b"])
-    assert "would also run train.py again" in bench.read("err") and "start-up" not in bench.read("err")
+    assert "might also run train.py again" in bench.read("err") and "start-up" not in bench.read("err")
 
 
 def test_a_finished_trial_beside_the_one_that_failed_is_not_run_again(bench):
     waits = 'note("b waits")\n        while not os.path.exists("done"): time.sleep(0.02)\n        1 / 0'
     shell = f"(until grep -qs waits notes; do sleep 0.02; done; {TRAIN} a; touch done) & {TRAIN} b"
     assert (run(bench, STAGE % waits, shell=shell), notes(bench)) == (1, ["b", "b waits", "a"])
-    assert "would also run the training of a again" in bench.read("err")
+    assert "might also run the training of a again" in bench.read("err")
 
 
 def test_a_training_that_was_killed_is_a_failure_though_the_shell_went_on_to_the_next(bench):

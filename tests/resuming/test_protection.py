@@ -453,14 +453,14 @@ def test_finished_folds_of_one_python_that_cannot_skip_them_are_not_trained_agai
         die()
     """
     assert (run(bench, source), notes(bench)) == (137, ["0", "1"])
-    assert "would also run the training of fold0 in run again" in bench.read("err")
+    assert "might also run the training of fold0 in run again" in bench.read("err")
 
 
 def test_a_sweep_that_a_python_drives_is_not_run_again(bench):
     (bench.folder / "seed.py").write_text(f"{PRELUDE}note(sys.argv[1])\nint(sys.argv[1]) and die()\nsave('a/model.pt')")
     source = 'for seed in "01": subprocess.run([sys.executable, "seed.py", seed]).returncode and die()'
     assert (run(bench, source), notes(bench)) == (137, ["0", "1"])
-    assert "would also run an earlier call of seed.py again" in bench.read("err")
+    assert "might also run an earlier call of seed.py again" in bench.read("err")
 
 
 def test_a_best_model_that_is_a_hard_link_is_kept(bench):

@@ -69,7 +69,7 @@ def test_a_finished_trainer_that_kept_only_an_earlier_best_is_not_trained_again(
     job = [sys.executable, JOBS / "with_lightning.py", "a=", "b="]
     report = run(tmp_path, job, *QUICK, status=124, FAULT="b:6:hang", BEST="1")
     assert noted(tmp_path, "first_step", "trainings") == [0]
-    assert "would also run the earlier trainer of lightning_logs/version_0" in report["said"]
+    assert "might also run the earlier trainer of lightning_logs/version_0" in report["said"]
 
 
 @pytest.mark.torch

@@ -144,4 +144,4 @@ def test_a_job_that_kept_only_its_weights_is_not_trained_again_for_its_upload(be
 
 def test_a_restart_that_would_repeat_a_finished_training_is_refused(bench):
     job = shell(bench, "{first}; {second}", first=TRAIN, second=f"{TRAIN}{TRAIN}1 / 0")
-    assert bench.run(job) == 1 and "would also run first.py again" in bench.report()["summary"]
+    assert bench.run(job) == 1 and "might also run first.py again" in bench.report()["summary"]

@@ -4,6 +4,7 @@ A copy is let go once the scores in the files show that its successor is no wors
 """
 
 import contextlib
+import filecmp
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from stallwatch.model.saves import WrittenPath
 
 _SLOT = "best-"
 _MAX_COPIES = 16
+_MAX_COMPARED_BYTES = 1 << 30  # the end of a run does not wait for more
 _RISES = r"(?i)(?<![a-z])(acc|prec|auc|auroc|f1|map|m?iou|dice|psnr|ssim|bleu|rouge|reward|fitness|top_?[15])"
 _FALLS = r"(?i)loss|(?<![a-z])(err(or)?|wer|cer|ppl|perplexity|fid|r?mse|mae|nll)(?![a-z])"
 _TEMPORARY = r"(?i)^\.?te?mp[-_.]|(?<![a-z])te?mp(\.[a-z]+)?$"
@@ -63,8 +65,10 @@ def end(run: Run, stores: Sequence[str], look: Callable[[], Checkpoint | None], 
     for copy in _sift(run, stores, look()) if kept.find_all(stores, _SLOT) else []:
         if copy.is_in_place:
             _release(run, copy)
-            if successor := _namesake(run, copy):
+            if (successor := _namesake(run, copy)) and not _are_identical(copy.original, successor):
                 say(f"The best model from before the restart, {copy.original}, may be better than {successor}.")
+        elif _are_identical(copy.path, copy.original):
+            _release(run, copy)
         else:
             say(f"{replacement(copy.original)} {copy.whereabouts}")
 
@@ -110,6 +114,14 @@ def _namesake(run: Run, copy: kept.KeptCheckpoint) -> str | None:
             is_newer = os.path.isfile(path) and os.path.getmtime(path) > copy.modified
             return path if is_newer and not _is_no_worse(_scores(path), _scores(copy.original)) else None
     return None
+
+
+def _are_identical(one: str, other: str) -> bool:
+    """Whether two models that are single files have the same bytes."""
+    with contextlib.suppress(OSError):
+        is_small = os.path.getsize(one) <= _MAX_COMPARED_BYTES and not re.search(_SHARD, one)
+        return is_small and filecmp.cmp(one, other, shallow=False)
+    return False
 
 
 def _is_no_worse(new: dict[str, float], old: dict[str, float]) -> bool:

@@ -187,7 +187,7 @@ class Protection:
                 moved += previous.put_back(files, broken)
                 moved += previous.displace_newer_weights(files, broken, choice)
                 what = abridge(broken.paths)
-                self._say(f"The job died while it overwrote {what}, so the save before is put back in its place.")
+                self._say(f"The job did not finish overwriting {what}, so the save before is put back in its place.")
                 choice = look()
         previous.release_all(stores)
         if copy and not copy.is_in_place:

@@ -128,7 +128,7 @@ def _without_restart(failure: FailureFacts, rule: Rule | None, index: int | None
     if index is None and failure.work_done and failure.stages:
         trained, failed = failure.stages
         failed = "its next call" if failed == trained else "python -c" if failed == "-c" else failed
-        grounds = f"{trained} had finished its training before {failed} failed, and a restart would train it again"
+        grounds = f"{trained} had finished its training before {failed} failed, and a restart might train it again"
         return Decision("stop", grounds)
     if index is None and failure.work_done:
         return Decision("stop", "its training was done before it failed, so it is not run again")
@@ -141,7 +141,7 @@ def _without_restart(failure: FailureFacts, rule: Rule | None, index: int | None
     if index is None and failure.finished_stage:
         return Decision(
             "stop",
-            f"a restart would also run {failure.finished_stage} again, though that has finished; give each "
+            f"a restart might also run {failure.finished_stage} again, though that has finished; give each "
             "one a stallwatch of its own, or if each resumes by itself, add the rule {do: restart}",
             after_stage=True,
         )

@@ -42,6 +42,9 @@ _IGNORED_ARGUMENTS_ADVICE = (
     "It began again in spite of --resume-args. Check that those make the script load its checkpoint and its step; "
     'a shell script must pass its arguments on with "$@".'
 )
+_IGNORED_VARIABLE_ADVICE = (
+    "It began again, though its code names $STALLWATCH_CHECKPOINT. Check that it loads that path, and its step."
+)
 _FAILED_RESUME_ADVICE = (
     "This start was a resume. Check how the script takes its checkpoint and its resume arguments, "
     "and whether it has any training left to do."
@@ -81,6 +84,8 @@ def diagnose_trigger(
     if trigger.cause and trigger.cause != "unknown":
         sickness = watch.log.attempt.sickness if trigger.cause == "nan-loss" else None
         advice = [_SKIPPING_ADVICE] if sickness and sickness.kind == "skipping" else []
+        if trigger.cause == "resume-ignored" and context.run.saves.reads_variable and watch.log.attempt.resumed_from:
+            advice = [_IGNORED_VARIABLE_ADVICE]
         if trigger.cause == "resume-ignored" and context.policy.checkpoints.resume_args:
             advice = [_IGNORED_ARGUMENTS_ADVICE] if watch.log.attempt.resumed_from else []
         if trigger.cause == "resume-ignored" and (protected := context.run.saves.protected) and protected.loaded:

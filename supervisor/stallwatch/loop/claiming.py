@@ -70,7 +70,7 @@ def claim_run(
     )
     run.lineage = places.lineage_of(command, job.cwd)
     run.outcome, run.ended, run.exit_status, run.summary = "running", None, None, ""
-    run.supervisor_pid = os.getpid()
+    run.supervisor_pid, run.was_refused = os.getpid(), False
     return journal
 
 
@@ -127,8 +127,9 @@ def _explain_new_run(
     if earlier.outcome == "succeeded" or not earlier.has_trained:
         return
     why = f"was interrupted, but {_changes(job, earlier, inputs)}" if earlier.is_open else "has ended"
+    is_same = earlier.identity == places.identity_of(job.command, job.cwd)
     say(
-        f"The last run of this command {why}, so this one starts as typed.\n"
+        f"The last run {'of this command' if is_same else f'in {job.state_dir}'} {why}, so this one starts as typed.\n"
         f"To go on from that run instead, end this one and run: {continue_command(job, folder)}"
     )
 

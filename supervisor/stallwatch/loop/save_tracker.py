@@ -108,8 +108,8 @@ class SaveTracker:
     def warn_unless_resumable(self) -> None:
         if not self.can_resume and self._run.attempt_count == 1:
             self._say_once(
-                "The job saves checkpoints, but stallwatch sees no way to resume from them. Unless the script "
-                "finds its own, give --resume-args '--your-flag {checkpoint}', or read $STALLWATCH_CHECKPOINT."
+                "The job has saved something, but stallwatch sees no way to resume it. If it has checkpoints and does "
+                "not find them itself, give --resume-args '--your-flag {checkpoint}', or read $STALLWATCH_CHECKPOINT."
             )
 
     def _learn_event(self, event: Event) -> None:

@@ -102,6 +102,7 @@ def choose_checkpoint(context: Context, state: Choosing) -> Starting | Ended:
     why = problem or "it was told to end"
     if response:
         return recovery.give_up(context, response.incident, recovery.end_after(response.incident)._replace(summary=why))
+    context.run.was_refused = True
     return Ended("interrupted", StallwatchError.exit_status, why)
 
 

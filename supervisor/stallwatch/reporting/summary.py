@@ -106,7 +106,7 @@ def rescue_result(incident: Incident) -> str:
 
 def recurrence(incident: Incident) -> str:
     seen = f"it happened {incident.repeats} times in a row, and " if incident.repeats > 1 else ""
-    return f"This failure is deterministic: {seen}a restart would fail at the same place."
+    return f"This failure is deterministic: {seen}a restart is likely to fail at the same place."
 
 
 def incident_facts(incident: Incident) -> list[Fact]:
@@ -127,6 +127,8 @@ def incident_facts(incident: Incident) -> list[Fact]:
 
 
 def outcome_name(run: Run) -> str:
+    if run.was_refused:
+        return "Not continued" if run.attempt_count else "Not started"
     if run.sickness and run.outcome in _SICK_OUTCOMES:
         return _SICK_OUTCOMES[run.outcome]
     return _OUTCOMES.get(run.outcome, run.outcome.capitalize())
@@ -180,9 +182,9 @@ def before_going_on(run: Run) -> str:
     if last is None or last.attempt != run.attempt_count - 1 or last.action != "stop":
         return ""
     if last.cause == "resume-ignored":
-        return "First mend how the job resumes, or it will begin again as it just did."
+        return "First mend how the job resumes, or it may begin again as it just did."
     if last.cause == "user-error" and last.phase == "startup":
-        return "First mend the error, or the job will fail in the same way."
+        return "First mend the error, or the job may fail in the same way."
     if last.decided == "restart":
         return "First remove what kept it from restarting, or it may be refused again."
     if last.after_training or last.after_stage:

@@ -16,7 +16,7 @@ from stallwatch.system.durations import format_duration
 
 _STYLES = {
     "green": ("advancing", "succeeded"),
-    "yellow": ("undecided", "paused", "suspended", "interrupted", "unsupervised"),
+    "yellow": ("undecided", "paused", "suspended", "interrupted", "refused", "unsupervised"),
     "red": ("frozen", "stopping", "failed", "gave-up"),
 }
 
@@ -29,7 +29,7 @@ def status_table(runs: Mapping[Path, Run]) -> RenderableType:
     # Commands and paths are too long for a column, and a wrapped path cannot be copied.
     legend = []
     for number, (state_dir, run) in enumerate(runs.items(), 1):
-        state: str = "unsupervised" if run.outcome == "running" else run.outcome
+        state: str = "unsupervised" if run.outcome == "running" else "refused" if run.was_refused else run.outcome
         quiet, chain = "-", ""
         if run.outcome == "running" and run.supervisor_pid is not None:
             state, quiet = one_line(run.live.state), format_duration(run.live.quiet_seconds)

@@ -1,0 +1,75 @@
+"""What is said of saves and restarts is true of this run. Real processes, under `stallwatch run`."""
+
+import pytest
+
+from tests.resuming.test_protection import RESUME_ARGS, TRAIN, bench, run, stores  # noqa: F401
+
+pytestmark = pytest.mark.slow
+# ruff: noqa: F811
+
+
+def test_a_job_that_hung_in_an_overwrite_is_not_said_to_have_died(bench):
+    source = """
+        print("step 1 loss 0.5", flush=True)
+        save("run/last.pt", step=1)
+        if not ATTEMPT:
+            with open("run/last.pt", "wb") as file:
+                file.write(b"PK"), file.flush()
+                time.sleep(1000)
+    """
+    assert run(bench, source, *RESUME_ARGS, stall__after=1, stall__outside=1) == 0
+    assert "did not finish overwriting" in bench.read("err") and "died" not in bench.read("err")
+
+
+@pytest.mark.parametrize("folder", ["run", "run/20240101-10000{ATTEMPT}"])
+@pytest.mark.parametrize("is_same", [True, False])
+def test_an_identical_best_model_is_not_said_to_be_better(bench, folder, is_same):
+    source = f"""
+        save(f"{folder}/best.pt", optimizer=False, epoch=ATTEMPT)
+        if ATTEMPT and {is_same}:  # an archive holds the time of its writing
+            Path(f"{folder}/best.pt").write_bytes(Path("bytes").read_bytes())
+        Path("bytes").write_bytes(Path(f"{folder}/best.pt").read_bytes())
+        save(f"{folder}/last.pt", step=10 + ATTEMPT)
+        ATTEMPT or die()
+    """
+    assert run(bench, source, *RESUME_ARGS) == 0
+    assert ("may be better" in bench.read("err")) != is_same
+    assert not (is_same and stores(bench))
+
+
+def test_a_finished_stage_that_would_skip_itself_is_not_said_to_run_again(bench):
+    source = """
+        stage, optimizer = sys.argv[1], Optimizer()
+        for step in range(1, 1 if os.path.exists(f"{stage}/last.pt") else 21):
+            optimizer.step(), print(f"step {step} loss 0.5", flush=True), time.sleep(0.03)
+            (stage, step) != ("second", 15) or die()
+        save(f"{stage}/last.pt", step=20)
+    """
+    assert run(bench, source, shell=f"{TRAIN} first && {TRAIN} second") == 137
+    assert "A restart might also run" in bench.read("err") and "restart would" not in bench.read("err")
+
+
+def test_a_refused_continue_is_not_called_interrupted(bench):
+    source = """
+        print("step 1 loss 0.5", flush=True)
+        if not os.path.exists("fail"):
+            sys.exit()
+        Optimizer().step(), time.sleep(1)
+        os.makedirs("run", exist_ok=True)
+        Path("run/model_1.zip").write_bytes(bytes(1 << 16))
+        print("saved to run/model_1.zip", flush=True)
+        die()
+    """
+    (bench.folder / "fail").touch()
+    assert [run(bench, source, *RESUME_ARGS, *again) for again in ((), ["--continue"])] == [137, 125]
+    assert "Not continued after" in bench.read("err") and "Interrupted" not in bench.read("err")
+    (bench.folder / "fail").unlink()
+    assert run(bench, source, "--continue") == 0
+    assert "Succeeded after" in bench.read("err")
+
+
+@pytest.mark.parametrize(("flag", "words"), [("", "The last run of this command"), ("--other", "The last run in ")])
+def test_another_commands_run_is_not_called_this_ones(bench, flag, words):
+    source = 'print("step 1 loss 0.5", flush=True), die()'
+    assert [run(bench, source, shell=f"{TRAIN} {each}", restart__max=0) for each in ("", flag)] == [137, 137]
+    assert words in bench.read("err")
