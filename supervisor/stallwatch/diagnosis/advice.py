@@ -24,8 +24,7 @@ _WANTS_A_DIRECTORY = (
 _STATUS = r"(?i:(?:http\w*|status|code|error|response)\W{{1,4}}(?:{0})\b|\b(?:{0})\W{{1,3}}(?:client error|{1}))"
 _REFUSED, _LIMITED = _STATUS.format("40[134]", "unauth|forbidden|not found"), _STATUS.format("429", "rate")
 # A report of a kill may quote the command, in which `bloom` or `--memory` shows nothing.
-_KILL = r"\bKilled\b|SIGKILL|exitcode\W+-9\b"
-_NO_MEMORY = r"(?i)out.of.memory|(?<![a-z/])oom(?![a-z/])|oomkill|memory (?:limit|usage|pressure)|low on memory"
+_KILLED_COMMAND = r"(?<=\d) Killed +(?!process \d).*|of binary: .*"
 # Where the usual advice would be untrue: a cause, words in its error, and what to say instead. The first row wins.
 _SPECIFIC = (
     ("user-error", r"circular import|relative import", "Mend that import, or how the script is started."),
@@ -60,8 +59,8 @@ _SPECIFIC = (
 
 
 def headline_for(clue: Clue) -> str:
-    proof = _NO_MEMORY if re.search(_KILL, clue.text) else r"(?i)mem|oom|alloc|paging"
-    if clue.cause == "host-oom" and not re.search(proof, clue.text):
+    report = re.sub(_KILLED_COMMAND, "", clue.text)
+    if clue.cause == "host-oom" and not re.search(r"(?i)mem|oom|alloc|paging", report):
         return _KILLED
     if clue.cause == "unknown" and clue.exception.endswith("KeyboardInterrupt"):
         return "The job was interrupted"
