@@ -102,6 +102,7 @@ def choose_checkpoint(context: Context, state: Choosing) -> Starting | Ended:
     why = problem or "it was told to end"
     if response:
         return recovery.give_up(context, response.incident, recovery.end_after(response.incident)._replace(summary=why))
+    context.run.was_refused = True
     return Ended("interrupted", StallwatchError.exit_status, why)
 
 
@@ -121,6 +122,7 @@ def start(context: Context, state: Starting) -> Watching | Ended:
         new_token(),
         resumed_from=checkpoint.path if checkpoint else None,
         resumed_step=checkpoint.step if checkpoint else None,
+        resumed_saved_at=checkpoint.modified if checkpoint else None,
         environment=context.redactor.environment(remedy_environment(run, context.policy)),
         remedies=list(run.remedies),
         sickness=rollback.inherited_sickness(run.attempts[-1] if run.attempts else None, checkpoint),

@@ -58,9 +58,9 @@ def title(incident: Incident) -> str:
     kind = _KINDS_BY_CAUSE.get(incident.cause, _KINDS[incident.kind])
     if kind == _KINDS["crash"] and incident.exit_status is not None:
         kind += f" with exit status {incident.exit_status}"
-    if incident.step_name:
+    if incident.step_name and not incident.step_is_doubtful:
         return f"{kind} at {one_line(incident.step_name)}"
-    if incident.step is not None:
+    if incident.stated_step is not None:
         return f"{kind} at step {step_of(incident.step, incident.total)}"
     return f"{kind} during start-up" if incident.phase == "startup" and incident.cause != "ended-early" else kind
 
@@ -106,7 +106,7 @@ def rescue_result(incident: Incident) -> str:
 
 def recurrence(incident: Incident) -> str:
     seen = f"it happened {incident.repeats} times in a row, and " if incident.repeats > 1 else ""
-    return f"This failure is deterministic: {seen}a restart would fail at the same place."
+    return f"This failure is deterministic: {seen}a restart is likely to fail at the same place."
 
 
 def incident_facts(incident: Incident) -> list[Fact]:
@@ -127,6 +127,8 @@ def incident_facts(incident: Incident) -> list[Fact]:
 
 
 def outcome_name(run: Run) -> str:
+    if run.was_refused:
+        return "Not continued" if run.attempt_count else "Not started"
     if run.sickness and run.outcome in _SICK_OUTCOMES:
         return _SICK_OUTCOMES[run.outcome]
     return _OUTCOMES.get(run.outcome, run.outcome.capitalize())
@@ -155,7 +157,11 @@ def run_facts(run: Run) -> list[Fact]:
     account = account_for(run)
     facts = []
     if account.lost:
-        parts = ", ".join(f"{format_duration(account.seconds[use])} {use}" for use in LOSSES if account.seconds[use])
+        parts = ", ".join(
+            f"{'about ' * (use == 'replaying')}{format_duration(account.seconds[use])} {use}"
+            for use in LOSSES
+            if account.seconds[use]
+        )
         goodput = "" if account.goodput is None else f"goodput {account.goodput:.0%}; "
         facts.append(("time", f"{goodput}lost {format_duration(account.lost)} ({parts})"))
     if rescues := [incident.seconds_saved for incident in run.incidents if incident.rescued]:
@@ -176,9 +182,9 @@ def before_going_on(run: Run) -> str:
     if last is None or last.attempt != run.attempt_count - 1 or last.action != "stop":
         return ""
     if last.cause == "resume-ignored":
-        return "First mend how the job resumes, or it will begin again as it just did."
+        return "First mend how the job resumes, or it may begin again as it just did."
     if last.cause == "user-error" and last.phase == "startup":
-        return "First mend the error, or the job will fail in the same way."
+        return "First mend the error, or the job may fail in the same way."
     if last.decided == "restart":
         return "First remove what kept it from restarting, or it may be refused again."
     if last.after_training or last.after_stage:
