@@ -21,7 +21,7 @@ from stallwatch.checkpoints import (
 )
 from stallwatch.checkpoints.ownership import Claims, idle_spans
 from stallwatch.checkpoints.select import choose
-from stallwatch.checkpoints.space import Space
+from stallwatch.checkpoints.space import ProtectionSpace
 from stallwatch.checkpoints.writes import Writes
 from stallwatch.hook.site.stallwatch_hook.stores import CHOSEN
 from stallwatch.model.checkpoints import Checkpoint, CheckpointChoice, Inventory
@@ -144,7 +144,7 @@ class Protection:
 
     def _limit_space(self, stores: Sequence[str]) -> str | None:
         """Keep to one checkpoint's space. Returns why to stop the job, if that would cost the work that it ignores."""
-        space, protected = Space(stores), self._run.saves.protected
+        space, protected = ProtectionSpace(stores), self._run.saves.protected
         if not space.is_exceeded:
             return None
         may_stop = self._policy.checkpoints.verify_resume and protected and not protected.loaded

@@ -7,7 +7,7 @@ from stallwatch.checkpoints import finished, kept, older_saves
 from stallwatch.hook.site.stallwatch_hook.stores import CHOSEN
 
 
-class Space:
+class ProtectionSpace:
     """What the stores hold now."""
 
     def __init__(self, stores: Sequence[str]) -> None:

@@ -348,5 +348,6 @@ def _limit_reached(
         )
         return Decision("stop", grounds, deterministic=True)
     if (used := restarts_in_a_day(run, failure.time)) >= limits.max:
-        return Decision("stop", f"it has been restarted {used} times in 24 hours (restart.max is {limits.max})")
+        often = "once" if used == 1 else f"{used} times"
+        return Decision("stop", f"it has been restarted {often} in 24 hours (restart.max is {limits.max})")
     return None

@@ -109,6 +109,7 @@ def account(
         if choice and reached is not None and step is not None and is_countable:
             incident.has_uncounted_loss = watch.log.reading.resets and not rescue.reached
             incident.steps_lost = None if incident.has_uncounted_loss else max(0, reached - step)
+            incident.loss_is_from_log = not rescue.reached
         return choice
     incident.steps_lost = 0
     # The next incident is compared with this: a hang that returns at the rescued step must not look like progress.

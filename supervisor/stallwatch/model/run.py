@@ -110,6 +110,7 @@ class Incident(Struct):
     seconds_saved: float = 0.0  # the training that the rescue has spared
     steps_saved: int | None = 0  # the same in steps; None if a checkpoint does not give its step
     step_name: str = ""  # such as "step 4/12 in epoch 5", where `step` does not count from the start of training
+    loss_is_from_log: bool = False  # so the steps after its last line are missing from `steps_lost`
     has_uncounted_loss: bool = False  # `steps_lost` is unknown only because of how the job counts
     after_training: bool = False  # the job had finished its training, and is not started again
     after_stage: bool = False  # it is not started again because that would repeat a finished fold or stage

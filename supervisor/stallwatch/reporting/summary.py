@@ -98,7 +98,10 @@ def rescue_result(incident: Incident) -> str:
     parts = [incident.rescue_note if incident.rescued else f"none, since {incident.rescue_note}"]
     if incident.steps_lost is not None:
         fate = "not saved" if incident.action == "stop" else "lost"
-        parts.append(f"{count(incident.steps_lost, 'step')} {fate}" if incident.steps_lost else "no step is lost")
+        bound, none = ("at least ", "no logged step") if incident.loss_is_from_log else ("", "no step")
+        parts.append(
+            f"{bound}{count(incident.steps_lost, 'step')} {fate}" if incident.steps_lost else f"{none} is lost"
+        )
     if incident.seconds_saved:
         parts.append(f"{format_duration(incident.seconds_saved)} of training was saved")
     return one_line("; ".join(parts))

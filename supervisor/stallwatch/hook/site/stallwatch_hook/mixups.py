@@ -24,7 +24,7 @@ _HOLD_SECONDS = 60  # for the supervisor, which may have been killed or paused
 _MAX_LOADS = 64
 
 
-class Given:
+class GivenCheckpoint:
     """Follows what one process does with the checkpoint."""
 
     def __init__(self, path: str, is_argument: bool) -> None:
@@ -97,19 +97,19 @@ class Given:
             time.sleep(_HOLD_SECONDS)
 
 
-def follow() -> Given | None:
+def follow() -> GivenCheckpoint | None:
     """Begin to follow the checkpoint, if the job was given one."""
     how, path = os.environ.get("STALLWATCH_GIVEN", "").partition(" ")[::2]
     path = path or os.environ.get("STALLWATCH_CHECKPOINT", "")
     if not (how and path):
         return None
-    given = Given(path, how == "argument")
+    given = GivenCheckpoint(path, how == "argument")
     if how == "variable":
         imports.after_import("torch.nn.modules.module", lambda module: _watch_loads(module.Module, given))
     return given
 
 
-def _watch_loads(owner: Any, given: Given) -> None:
+def _watch_loads(owner: Any, given: GivenCheckpoint) -> None:
     load = owner.load_state_dict
 
     @functools.wraps(load)

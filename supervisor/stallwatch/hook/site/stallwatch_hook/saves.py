@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .mixups import Given
+    from .mixups import GivenCheckpoint
 
 _MAX_PER_SECOND = 40  # a job may save a dataset as a million tensors
 _MAX_FRAMES = 16  # the outermost
@@ -44,7 +44,7 @@ _COPIERS = ("cp", "mv", "rsync")
 # The protected checkpoint or, in a new run, the directory of the last run's. Reading it shows that the job resumes.
 _checkpoint = (os.environ.get("STALLWATCH_CHECKPOINT") or os.environ.get("STALLWATCH_EARLIER_DIR", "")).rstrip("/")
 _has_loaded = False
-_given: Given | None = None
+_given: GivenCheckpoint | None = None
 _reported: dict[tuple[str, str], str] = {}  # in this second: each path and how it was written, with its kind
 _second = 0
 _last_saved: dict[str, str] = {}  # by name, until it is read: a job tests its best model once it has trained

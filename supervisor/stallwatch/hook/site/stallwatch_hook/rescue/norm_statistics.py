@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import sys
 
-from .spans import Span, join
+from .spans import MemorySpan, join
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class NormStatistics:
     def update(self) -> None:
         if not self.paths:
             return
-        if not (self._is_in_place(next(self._turns)) and all(map(Span.is_readable, self._spans))):
+        if not (self._is_in_place(next(self._turns)) and all(map(MemorySpan.is_readable, self._spans))):
             self._find(may_join=False)  # a job that moves them once may do so at every step, and joining takes long
         if self._spans:
             self._torch._foreach_copy_(self._targets, self._sources)
@@ -77,7 +77,7 @@ class NormStatistics:
         self._addresses = {path: each.data_ptr() for path, each in self._found.items()}
         parts = [each.view(-1).view(self._torch.uint8) for each in self._found.values()]
         self._spans = join(parts) if may_join else []
-        spans = self._spans or [Span([each]) for each in parts]
+        spans = self._spans or [MemorySpan([each]) for each in parts]
         places = {id(part): (n, part.data_ptr() - span.start) for n, span in enumerate(spans) for part in span.parts}
         self._places = {path: places[id(part)] for path, part in zip(self._found, parts)}
         self._sources = [each.memory for each in spans] + self._extra

@@ -17,7 +17,7 @@ _PAGE = 2 << 20
 _MAX_BYTES = 32 << 20
 
 
-class Span:
+class MemorySpan:
     def __init__(self, parts: list[Any]) -> None:
         """`parts` are flat tensors of bytes. Several must be in one page."""
         self._anchor = min(parts, key=lambda each: each.data_ptr())
@@ -33,13 +33,13 @@ class Span:
         return bool(self._anchor.data_ptr() == self.start)
 
 
-def join(parts: list[Any]) -> list[Span]:
+def join(parts: list[Any]) -> list[MemorySpan]:
     """Return spans that cover all of `parts`, or none if that would not be safe or would take much memory."""
     cuda = sys.modules["torch"].cuda
     if not (parts and parts[0].is_cuda and cuda.get_allocator_backend() == "native"):
         return []
     segments = [range(each["address"], each["address"] + each["total_size"]) for each in cuda.memory_snapshot()]
-    spans = [Span(group) for group in by_page(parts, segments)]
+    spans = [MemorySpan(group) for group in by_page(parts, segments)]
     are_views = all(each.memory.data_ptr() == each.start for each in spans)
     return spans if are_views and sum(len(each.memory) for each in spans) <= _MAX_BYTES else []
 
