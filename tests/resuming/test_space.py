@@ -3,7 +3,7 @@
 import pytest
 
 from tests.resuming.jobs.saving import load
-from tests.resuming.test_protection import bench, notes, run, stores
+from tests.resuming.test_protection import RESUME_ARGS, bench, notes, run, stores
 
 __all__ = ["bench"]
 pytestmark = pytest.mark.slow
@@ -52,3 +52,20 @@ def test_a_job_may_rotate_its_older_saves_away(bench):
     rotate = '[os.remove(f"run/ckpt_{step}.pt") for step in (10, 20, 30)]'
     assert run(bench, JOB.format(name="run/ckpt_{step}.pt", destroy=rotate)) == 137
     assert notes(bench) == ["within the limit"] and steps_left(bench) == [40]
+
+
+def test_a_folder_that_a_restart_empties_before_it_loads_is_made_as_it_was(bench):
+    source = """
+        if ATTEMPT:
+            shutil.rmtree("run"), os.mkdir("run")
+            load(sys.argv[-1])
+        for step in (10, 20, 30):
+            save(f"run/{step}.ckpt", step=step), Path(f"run/{step}.hyps").write_text("a sample")
+        save("run/model_best.pt", optimizer=False), os.symlink("20.ckpt", "run/best.ckpt")
+        save("run/40.ckpt", step=40), os.symlink("40.ckpt", "run/latest.ckpt")
+        note(*sorted(os.listdir("run")))
+        die()
+    """
+    assert run(bench, source, *RESUME_ARGS) == 1
+    assert sorted(each.name for each in bench.folder.glob("run/*")) == notes(bench)[0].split()
+    assert load(bench.folder / "run/best.ckpt")["step"] == 20 and stores(bench) == []

@@ -18,7 +18,7 @@ def test_a_job_that_hung_in_an_overwrite_is_not_said_to_have_died(bench):
                 time.sleep(1000)
     """
     assert run(bench, source, *RESUME_ARGS, stall__after=1, stall__outside=1) == 0
-    assert "did not finish overwriting" in bench.read("err") and "died" not in bench.read("err")
+    assert "did not finish its save over" in bench.read("err") and "died" not in bench.read("err")
 
 
 @pytest.mark.parametrize("folder", ["run", "run/20240101-10000{ATTEMPT}"])
@@ -73,3 +73,28 @@ def test_another_commands_run_is_not_called_this_ones(bench, flag, words):
     source = 'print("step 1 loss 0.5", flush=True), die()'
     assert [run(bench, source, shell=f"{TRAIN} {each}", restart__max=0) for each in ("", flag)] == [137, 137]
     assert words in bench.read("err")
+
+
+@pytest.mark.parametrize("after", ["", "|| echo failed >>failed.txt"])
+def test_a_seed_that_fails_between_two_others_is_no_success_and_no_finished_training(bench, after):
+    source = """
+        optimizer = Optimizer()
+        for step in range(1, 21):
+            optimizer.step(), print(f"step {step} loss 0.5", flush=True), time.sleep(0.03)
+            assert (sys.argv[1], step) != ("2", 15)
+        save(f"run/{sys.argv[1]}/model.pt", step=20)
+    """
+    assert run(bench, source, shell=f"for seed in 1 2 3; do {TRAIN} $seed {after}; done") == 1
+    assert bench.report()["attempts"] == 1 and "was done before it failed" not in bench.read("err")
+
+
+def test_a_later_scripts_bar_does_not_get_the_last_epoch_of_the_one_before(bench):
+    source = """
+        if sys.argv[1] == "train":
+            sys.exit(print("Training epoch: 7"))
+        for done in range(9):
+            print(end=f"\\r {done}0%|#  | {done}/10 [00:01<00:01, 9.00it/s]", flush=True), time.sleep(0.05)
+        assert False
+    """
+    assert run(bench, source, shell=f"{TRAIN} train; {TRAIN} test", restart__max=0) == 1
+    assert "Crash" in bench.read("err") and "in epoch" not in bench.read("err")

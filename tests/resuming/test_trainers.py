@@ -180,10 +180,12 @@ def test_lightning_resumes_from_an_earlier_version_folder(run, variables):
     assert run.start(LIGHTNING, "a=", checkpoint=f"{VERSION_0}/epoch=0-step=4.ckpt", **variables) == [4]
 
 
-def test_lightning_remembers_its_best_model_in_a_new_version_folder(run):
+@pytest.mark.parametrize("by_own_flag", [False, True])
+def test_lightning_remembers_its_best_model_in_a_new_version_folder(run, by_own_flag):
     best = f"{VERSION_0}/epoch=0-step=4.ckpt"
     run.start(LIGHTNING, "a=", FAULT="a:5:die", status=1, BEST="1")
-    assert run.start(LIGHTNING, "a=", checkpoint=best, BEST="1") == [4]
+    fit = {"ckpt_path": str(run.folder / best), "weights_only": False} if by_own_flag else {}
+    assert run.start(LIGHTNING, "a=", checkpoint=best, BEST="1", FIT=json.dumps(fit)) == [4]
     assert f"best {best}" in (run.folder / "log").read_text()
 
 

@@ -29,7 +29,7 @@ def protect(run: Run, stores: Sequence[str], cwd: str) -> None:
 
 def end(stores: Sequence[str], say: Callable[[str], None]) -> None:
     for copy in sorted(_sift(stores), key=lambda each: each.modified):
-        say(f"{copy.original} was begun anew after a restart. What it held before is kept as {copy.path}.")
+        say(f"{copy.original} was rewritten or removed after a restart. What it held before is kept as {copy.path}.")
 
 
 def _sift(stores: Sequence[str]) -> list[kept.KeptCheckpoint]:

@@ -94,17 +94,23 @@ class KeptCheckpoint:
         damaged = self._damaged()
         reason = "it was written over the checkpoint that the run had got further with"
         moved = displace([self._original(name) for name in damaged], self.original, reason)
+        self.restore_missing()
+        self.release()
+        return moved
+
+    def restore_missing(self) -> list[str]:
+        """Move those files back whose names are free, and return their paths."""
+        restored = []
         for name in self.manifest.directories:
             os.makedirs(self._original(name), exist_ok=True)
         for name in self.manifest.files:
             if not os.path.lexists(original := self._original(name)) and os.path.exists(self._kept(name)):
                 os.makedirs(os.path.dirname(original), exist_ok=True)
-                shutil.move(self._kept(name), original)
+                restored.append(shutil.move(self._kept(name), original))
         for name, target in self.manifest.links.items():
             with contextlib.suppress(FileExistsError):
                 os.symlink(target, self._original(name))
-        self.release()
-        return moved
+        return restored
 
     def release(self) -> None:
         _clear(self.directory)
@@ -171,6 +177,7 @@ def keep(
     paths = [os.path.realpath(path) for path in paths]
     home = os.path.commonpath([os.path.dirname(path) for path in paths])
     entries = {path: os.lstat(path) for top in paths for path in _walk(top)}
+    entries |= {path: os.lstat(path) for path in _links_to(paths, home)}
     size = sum(status.st_blocks * 512 for status in entries.values())
     if not stores.has_room(home, size + room_for):
         raise OSError(errno.ENOSPC, f"the disk has no room for another {size / 1e9:.2g} GB")
@@ -297,6 +304,12 @@ def _walk(top: str) -> Iterator[str]:
     for directory, inner, files in os.walk(top):
         inner[:] = [name for name in inner if not name.startswith(".stallwatch")]
         yield from (os.path.join(directory, name) for name in inner + files)
+
+
+def _links_to(paths: Sequence[str], home: str) -> list[str]:
+    """List the names such as best.ckpt that lead to a save from its own directory."""
+    with os.scandir(home) as entries:
+        return [each.path for each in entries if each.is_symlink() and os.path.realpath(each.path) in paths]
 
 
 def _mark(path: str) -> tuple[int, int] | None:

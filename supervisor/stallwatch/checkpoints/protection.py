@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stallwatch.checkpoints import (
     best_models,
+    emptied,
     finished,
     job_logs,
     kept,
@@ -138,6 +139,7 @@ class Protection:
             other_files.end(self._run, stores, succeeded, self._say)
             best_models.end(self._run, stores, lambda: self._look(directories).checkpoint, self._say)
             job_logs.end(stores, self._say)
+            emptied.release(stores)
             previous.release_all(stores)
             if (copy := kept.find(stores, CHOSEN)) and copy.is_in_place:
                 copy.release()
@@ -168,7 +170,9 @@ class Protection:
         self.has_links |= best_models.protect(self._run, self._stores(), choice.checkpoint, of_finished, cwd, is_hooked)
         self.has_links |= other_files.protect(self._run, self._stores(), known, cwd, is_hooked, may_copy)
         job_logs.protect(self._run, self._stores(), cwd)
-        if choice.checkpoint and not (history.resumes or self._resumes()):
+        if choice.checkpoint:
+            emptied.protect(self._run, self._stores(), choice.checkpoint, cwd)
+        if choice.checkpoint and not history.resumes:
             settings, writes = self._policy.checkpoints, self._writes()
             self.has_links |= older_saves.protect(self._run, self._stores(), choice.checkpoint, settings, writes, cwd)
 
@@ -205,15 +209,18 @@ class Protection:
                 moved += previous.put_back(files, broken)
                 moved += previous.displace_newer_weights(files, broken, choice)
                 what = abridge(broken.paths)
-                self._say(f"The job did not finish overwriting {what}, so the save before is put back in its place.")
+                self._say(f"The job did not finish its save over {what}, so the save before is put back in its place.")
                 choice = look()
         previous.release_all(stores)
         if copy and not copy.is_in_place:
             if choice.is_superseded:
                 self._release(stores)
             elif copy.is_recoverable:
+                is_emptied = not os.path.lexists(copy.original)
                 moved += copy.put_back()
                 self._say(f"Put {copy.original} back: the job overwrote or removed it before it had saved a newer one.")
+                if is_emptied and (restored := emptied.put_back(stores)):
+                    self._say(f"Put {abridge(restored)} back too.")
             else:
                 copy.release()
                 self._say(f"{copy.original} is lost: the job overwrote it in a way that the hook does not see.")
@@ -223,6 +230,7 @@ class Protection:
         if copy := kept.find(stores, CHOSEN):
             copy.release()
         older_saves.release(stores)
+        emptied.release(stores)
         self._run.saves.protected = None
 
     def _has_saved_since(self, directories: Sequence[str]) -> bool:

@@ -37,6 +37,7 @@ class FailureFacts(Struct):
     ran_unseen: bool = False  # it was active for long, or saved, with no readable progress
     work_done: bool = False  # the training had ended well
     stages: tuple[str, str] | None = None  # the script that had trained, and the later one that failed
+    has_trained_since: bool = False  # the shell has finished another training after the one that failed
     finished_stage: str = ""  # an earlier training that a restart would run again
     doubt: str = ""  # why a hang at the exit is no success
     exit_status: int | None = None
@@ -130,6 +131,8 @@ def _without_restart(failure: FailureFacts, rule: Rule | None, index: int | None
         failed = "its next call" if failed == trained else "python -c" if failed == "-c" else failed
         grounds = f"{trained} had finished its training before {failed} failed, and a restart might train it again"
         return Decision("stop", grounds)
+    if index is None and failure.work_done and failure.has_trained_since:
+        return Decision("stop", "the shell went on to finish a later training, which a restart might run again")
     if index is None and failure.work_done:
         return Decision("stop", "its training was done before it failed, so it is not run again")
     if rule and rule.do in ("notify", "stop", "requeue"):

@@ -72,6 +72,8 @@ class AttemptLog:
             self._add_part(part)
 
     def _add_part(self, update: Update) -> None:
+        if update.output and update.output[0].script:
+            self.progress.log.begin_script()
         for output in (each for each in update.output if not each.script):
             if output.after_gap:
                 self.progress.log.skip(output.channel)

@@ -37,7 +37,10 @@ def hidden_crash(context: Context, log: AttemptLog) -> str:
     # Another node's last events may still be on their way.
     silence_is_death = not shells.ends_its_scripts(code) and not context.runtime.ranks_alive()
     script = log.scripts.hidden_failure(
-        shells.handles_failures(code), context.runtime.own.name if silence_is_death else None, log.steps_left == 0
+        shells.handles_failures(code),
+        context.runtime.own.name if silence_is_death else None,
+        log.steps_left == 0,
+        shells.may_fall_back(code),
     )
     if script is None and silence_is_death and not shells.handles_failures(code):
         script = log.scripts.killed(context.runtime.own.name, shells.reported_killed(log.text))

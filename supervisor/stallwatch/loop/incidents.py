@@ -48,6 +48,7 @@ class IncidentBuilder(NamedTuple):
             work_done=(kind == "crash" and (self._work_done() or self._failed_after_final_save()))
             or (kind != "warning" and done is not None),
             stages=(done.name, failed.name if failed else log.scripts.last_name) if done else None,
+            has_trained_since=log.scripts.has_trained_since_failure,
             exit_status=self.trigger.status,
             log=log.text,
             resumed=log.attempt.resumed_from is not None,

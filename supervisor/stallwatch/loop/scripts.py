@@ -147,7 +147,7 @@ class Scripts:
         return None
 
     def hidden_failure(
-        self, shell_handles_failures: bool, killed_on: str | None, is_at_total: bool = False
+        self, shell_handles_failures: bool, killed_on: str | None, is_at_total: bool = False, may_fall_back: bool = True
     ) -> Script | None:
         """Return a script whose failure nothing made good. One that gave no word was killed, if on `killed_on`."""
         workers = [each for each in self._all if each.stepped and each.steps_after < _STEPS_THAT_OUTLIVE]
@@ -167,7 +167,7 @@ class Scripts:
             if script.is_bystander and not any(each.name == script.name for each in workers if each is not script):
                 continue  # a monitor beside a training that ended well
             if any(each.name == script.name for each in workers):
-                if not (shell_handles_failures and any(each.stepped for each in finished)):
+                if not (shell_handles_failures and may_fall_back and any(each.stepped for each in finished)):
                     return script
             elif not any(each.stepped for each in later) and script.steps_after < _STEPS_THAT_OUTLIVE:
                 # A script may also fail to answer a question: `python -c "import apex" || pip install apex`.

@@ -27,6 +27,11 @@ def handles_failures(code: str) -> bool:
     return bool(re.search(r"\|\||\$\?|\b(?:until|break)\b|\b(?:if|while) +(?:! +)?\S*(?:python|torchrun)", code))
 
 
+def may_fall_back(code: str) -> bool:
+    """Whether a failure may lead to another try. `|| echo failed` only hides it."""
+    return handles_failures(re.sub(r"\|\|\s*(?:echo|printf|true|:|continue)(?![\w.-])[^;&|\n]*", "", code))
+
+
 def asks_to_resume(code: str, script: str = "") -> bool:
     """Whether the code speaks of resuming, other than in the commands that run only other scripts than this one."""
     for command in reversed(simple_commands(code) if script else []):

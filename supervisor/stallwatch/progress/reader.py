@@ -58,6 +58,10 @@ class ProgressReader:
         for channel in self._splitters:
             self._take_tail(channel)
 
+    def begin_script(self) -> None:
+        """Note that what follows is another script's, so that an earlier heading is not of its counters."""
+        self._tracker.forget_heading()
+
     def skip(self, channel: int = 0) -> None:
         """Note that bytes of this channel were dropped."""
         self._splitters[channel].mark_gap()

@@ -69,6 +69,9 @@ class StepTracker:
             step_is_doubtful=bool(step and step.is_doubtful),
         )
 
+    def forget_heading(self) -> None:
+        self._epoch_is_heading = False
+
     def _knows_epoch_of(self, step: Counter) -> bool:
         """An epoch on another line may sum up the pass before, or be left from an earlier training."""
         is_under_heading = step.is_headed and step.epoch == self._epoch

@@ -48,5 +48,5 @@ if __name__ == "__main__":
         rows = torch.utils.data.DataLoader(torch.randn(8 * trainer.world_size, 4), batch_size=2)
         if "TUNE" in os.environ:
             lightning.tuner.Tuner(trainer).lr_find(model, rows, num_training=3, update_attr=False)
-        trainer.fit(model, rows)
+        trainer.fit(model, rows, **json.loads(os.environ.get("FIT", "{}")))
         print("best", os.path.relpath(trainer.checkpoint_callback.best_model_path or "none"), flush=True)

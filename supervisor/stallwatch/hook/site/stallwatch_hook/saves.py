@@ -152,7 +152,7 @@ def _note(name: str, how: str, truncates: bool = False) -> None:
 def _report_load(path: str) -> None:
     global _has_loaded
     is_checkpoint = f"{path}/".startswith(os.path.realpath(_checkpoint) + "/")
-    if is_checkpoint and not (_has_loaded or overwrites.has_written(path)):
+    if is_checkpoint and not (_has_loaded or overwrites.has_written(path)) and os.path.exists(path):
         _has_loaded = True
         channel.notify("loaded", checkpoint=_checkpoint)
 

@@ -104,7 +104,9 @@ def _lightning(connector: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         if checkpoint:
             # The job's own file. Left to torch, it is refused if a hyper-parameter is any object of the job's.
             changes = {"checkpoint_path": checkpoint, "weights_only": bool(arguments.get("weights_only"))}
-    for callback in trainer.checkpoint_callbacks if changes else ():
+    handed = os.environ.get("STALLWATCH_CHECKPOINT")  # the command's own resume flag may name it already
+    is_resumed = bool(changes) or (handed is not None and str(arguments["checkpoint_path"]) == handed)
+    for callback in trainer.checkpoint_callbacks if is_resumed else ():
         # A release without that method would delete the best model from the earlier directory.
         if getattr(callback, "monitor", None) and hasattr(callback, "_should_remove_checkpoint"):
             callback.load_state_dict = partial(_load_with_scores, callback)
