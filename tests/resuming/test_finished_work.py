@@ -170,7 +170,7 @@ def test_a_finished_trial_beside_the_one_that_failed_is_not_run_again(bench):
     waits = 'note("b waits")\n        while not os.path.exists("done"): time.sleep(0.02)\n        1 / 0'
     shell = f"(until grep -qs waits notes; do sleep 0.02; done; {TRAIN} a; touch done) & {TRAIN} b"
     assert (run(bench, STAGE % waits, shell=shell), notes(bench)) == (1, ["b", "b waits", "a"])
-    assert "might also run the training of a again" in bench.read("err")
+    assert "might also run the training in a again" in bench.read("err")
 
 
 def test_a_training_that_was_killed_is_a_failure_though_the_shell_went_on_to_the_next(bench):

@@ -86,6 +86,7 @@ def test_a_seed_that_fails_between_two_others_is_no_success_and_no_finished_trai
     """
     assert run(bench, source, shell=f"for seed in 1 2 3; do {TRAIN} $seed {after}; done") == 1
     assert bench.report()["attempts"] == 1 and "was done before it failed" not in bench.read("err")
+    assert bench.report()["incidents"][0]["step"] is None  # the log's last is of the third seed
 
 
 def test_a_later_scripts_bar_does_not_get_the_last_epoch_of_the_one_before(bench):

@@ -59,7 +59,7 @@ def put_back(stores: Sequence[str], say: Callable[[str], None]) -> list[Moved]:
     moved = [each for copy in destroyed for each in copy.put_back()]
     if destroyed:
         paths = abridge(sorted(copy.original for copy in destroyed))
-        say(f"Put {paths} back: the job began again, and overwrote or removed its earlier saves.")
+        say(f"Put {paths} back: the restarted job overwrote or removed its earlier saves.")
     release(stores)
     return moved
 

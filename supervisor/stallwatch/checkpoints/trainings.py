@@ -31,6 +31,8 @@ def training_of(path: str) -> str:
 def describe(training: str, cwd: str) -> str:
     """Name a training for the user. Its fold or trial may be a part of its files' names, and no directory."""
     directory, name = os.path.split(os.path.relpath(training, cwd))
+    if not names.trial_of(name):
+        return f"the training in {os.path.join(directory, name)}"
     return f"the training of {name} in {directory}" if directory else f"the training of {name}"
 
 

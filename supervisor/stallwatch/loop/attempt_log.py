@@ -55,10 +55,11 @@ class AttemptLog:
 
     @property
     def step_is_doubtful(self) -> bool:
-        """Whether the step may be none, or is left from a script or a trainer before the present one."""
-        script = self.scripts.failed
-        has_later_script = script is not None and script.began > self._counted_at
-        return self.reading.step_is_doubtful or has_later_script or self._has_later_trainer
+        """Whether the step may be none, or is of another script or trainer than the one that failed."""
+        script, last = self.scripts.failed, self.scripts.last_training
+        is_of_earlier = script is not None and script.began > self._counted_at
+        is_of_later = bool(script and last and script.stepped and last.how == "clean" and script.number < last.number)
+        return self.reading.step_is_doubtful or is_of_earlier or is_of_later or self._has_later_trainer
 
     @property
     def paused(self) -> bool:
