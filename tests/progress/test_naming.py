@@ -83,3 +83,8 @@ def test_the_number_of_a_run_is_no_step():
     lines = (f"Run: {run:02}, Epoch: {n:02}, Loss: 0.9, Train: 59.00%\n" for run in (1, 2, 3) for n in range(1, 13))
     reading = read("".join(list(lines)[:-2]))
     assert (reading.step_name, reading.signal) == ("epoch 10", "the 'epoch' counter")
+
+
+def test_an_epoch_and_its_share_before_the_batches_is_no_step():
+    lines = (f"Train:    5/7 ( 50%) [{batch:4}/10 ( 10%)]  Loss: 0.4 (0.5)\n" for batch in (2, 5))
+    assert read("".join(lines)).step_name == "step 5/10 in epoch 5"

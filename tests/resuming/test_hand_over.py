@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.resuming.jobs.saving import load
 from tests.resuming.test_protection import RESUME_ARGS, TRAIN, bench, notes, run
 
 __all__ = ["bench"]
@@ -116,3 +117,16 @@ def test_the_resume_check_follows_one_bar_that_runs_through_announced_epochs(ben
                 die()
     """
     assert run(bench, source) == status
+
+
+def test_a_checkpoint_comes_back_from_a_job_that_loads_it_counts_from_the_start_and_is_stopped(bench):
+    source = """
+        optimizer = Optimizer()
+        if ATTEMPT:
+            load("run/model.pt"), save("run/model.pt", optimizer=False, attempt=1)
+        for step in range(1, 1000 if ATTEMPT else 31):
+            optimizer.step(), print(f"step {step}/999 loss 0.5", flush=True), time.sleep(0.05)
+        save("run/model.pt", optimizer=False, attempt=0), die()
+    """
+    assert run(bench, source) == 124
+    assert load(bench.folder / "run/model.pt")["attempt"] == 0

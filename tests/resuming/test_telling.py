@@ -1,5 +1,7 @@
 """What is said of saves and restarts is true of this run. Real processes, under `stallwatch run`."""
 
+import sys
+
 import pytest
 
 from tests.resuming.test_protection import RESUME_ARGS, TRAIN, bench, run, stores  # noqa: F401
@@ -99,3 +101,28 @@ def test_a_later_scripts_bar_does_not_get_the_last_epoch_of_the_one_before(bench
     """
     assert run(bench, source, shell=f"{TRAIN} train; {TRAIN} test", restart__max=0) == 1
     assert "Crash" in bench.read("err") and "in epoch" not in bench.read("err")
+
+
+def test_a_neighbours_saves_under_another_name_hide_no_hang(bench):
+    source = """
+        optimizer = Optimizer()
+        for step in range(1, 11):
+            optimizer.step(), print(f"step {step} loss 0.5", flush=True), time.sleep(0.05)
+        save("run/own.pt", step=10)
+        time.sleep(1000)
+    """
+    saving = "from saving import *\nwhile True: save('run/theirs.pt'), time.sleep(0.2)"
+    neighbour = bench.spawn([sys.executable, "-c", saving], log="neighbour-")
+    assert run(bench, source, stall__after=2, restart__max=0, restart__shutdown=1) == 124
+    assert neighbour.poll() is None
+
+
+def test_a_script_that_a_driver_runs_after_the_training_has_no_step(bench):
+    (bench.folder / "sample.py").write_text("assert False")
+    (bench.folder / "all.py").write_text(
+        "import subprocess, sys\n"
+        "[subprocess.run([sys.executable, each], check=True) for each in ('train.py', 'sample.py')]"
+    )
+    source = '[(Optimizer().step(), print(f"step {step}/9 loss 0.5", flush=True)) for step in range(1, 10)]'
+    assert run(bench, source, shell=TRAIN.replace("train.py", "all.py"), restart__max=0) == 1
+    assert bench.report()["incidents"][0]["step"] is None

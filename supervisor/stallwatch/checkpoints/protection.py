@@ -66,7 +66,7 @@ class Protection:
             choice.unread, choice.unread_modified = other_files.latest_unread(run)
         if choice.unread:
             choice.notes.append(
-                f"{choice.unread} is in no format that stallwatch knows, so it is not passed on to the job. "
+                f"{choice.unread} has a name or format that stallwatch does not know, so it is not passed on. "
                 "If it is a checkpoint, set checkpoints.glob to match its name."
             )
         return choice
@@ -284,12 +284,16 @@ class Protection:
     def _supersedes(self, old: ProtectedCheckpoint, new: Checkpoint) -> bool:
         if not self._run.attempts or trainings.training_of(new.path) in self._run.saves.earlier_trainings:
             return False
-        stores = self._stores()
+        attempt, stores = self._run.attempts[-1], self._stores()
+        if any(
+            each.cause == "resume-ignored" and each.action == "stop" and each.attempt == attempt.number
+            for each in self._run.incidents
+        ):
+            return False
         if new.path == old.path and (copy := kept.find(stores, CHOSEN)) and copy.is_half_overwritten:
             return False
         if previous.is_mixed(new, previous.list_previous(stores)):
             return False
-        attempt = self._run.attempts[-1]
         if old.position is not None:
             has_caught_up = any(at > old.position for time, at in attempt.timeline if time <= new.written)
         else:

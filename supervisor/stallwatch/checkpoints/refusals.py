@@ -74,8 +74,8 @@ def of_copy_out(shell_code: str, saves_are_gone: bool, resumes: bool) -> str | N
 
 def of_unknown_format(path: str) -> str:
     return (
-        f"{path} is in no format that stallwatch knows, so the job would start without --resume-args, and might "
-        f"overwrite its saves. Set checkpoints.glob to match their names, {_ANYWAY}"
+        f"{path} has a name or format that stallwatch does not know, so the job would start without --resume-args, "
+        f"and might overwrite its saves. Set checkpoints.glob to match their names, {_ANYWAY}"
     )
 
 

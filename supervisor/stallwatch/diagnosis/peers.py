@@ -15,7 +15,7 @@ from stallwatch.model.ranks import name_ranks
 
 _UNEVEN = "give every rank the same number of batches (DistributedSampler, drop_last=True), or use DDP's join()."
 _FIND_KERNEL = "With CUDA_LAUNCH_BLOCKING=1 its rank stops at the line that launches it."
-_NO_EVIDENCE = "Nothing shows why. Start from the stacks; if it stops at the same step again, look at that step's data."
+_NO_EVIDENCE = "Nothing shows why. Start from the stacks; if it stops there again, look at what that code was given."
 
 
 def retried_alone(view: HangView) -> Diagnosis | None:

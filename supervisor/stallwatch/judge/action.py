@@ -145,7 +145,7 @@ def _without_restart(failure: FailureFacts, rule: Rule | None, index: int | None
         return Decision(
             "stop",
             f"a restart might also run {failure.finished_stage} again, though that has finished; give each "
-            "one a stallwatch of its own, or if each resumes by itself, add the rule {do: restart}",
+            "one a stallwatch of its own, or if each resumes without --resume-args, add the rule {do: restart}",
             after_stage=True,
         )
     return None if failure.can_restart else Decision("stop", "no command was given to restart it with")

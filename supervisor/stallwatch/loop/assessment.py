@@ -35,7 +35,7 @@ _SKIPPING_ADVICE = (
     "The weights no longer change. Use bf16 in place of fp16, or find the layer whose gradient overflows."
 )
 _RECOUNTING_ADVICE = (
-    "It read its checkpoint, but counts from the start, so it would repeat its schedule and reuse its saves' names. "
+    "It read its checkpoint, but counts from the start, so it repeats its schedule and reuses its saves' names. "
     "Have it restore its step too, or let it run with --set checkpoints.verify_resume=false."
 )
 _IGNORED_ARGUMENTS_ADVICE = (

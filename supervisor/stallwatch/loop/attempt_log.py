@@ -36,7 +36,8 @@ class AttemptLog:
         self._cut = False
         self._channel = 0
         self._counted_at = math.inf  # when the step last changed
-        self._has_later_trainer = False  # one has begun since then
+        self._has_later_trainer = False  # one has begun since then, or a script after the one that trained
+        self._has_ended_training = False
 
     @property
     def text(self) -> str:
@@ -91,6 +92,9 @@ class AttemptLog:
         has_new_trainer = False
         for event in update.events:
             has_new_trainer |= event.event == "trainer" and self.trainings.just_ended is not None
+            has_new_trainer |= event.event == "hello" and event.name.endswith(".py") and self._has_ended_training
+            self._has_ended_training |= event.event == "goodbye" and event.how == "clean" and bool(event.step)
+            self._has_ended_training &= event.event != "optimizer"
             self._add_event(event)
         if skips := [event for event in update.events if event.event == "skipped"]:
             self.health.see_skips([(event.step or 0, event.scale) for event in skips])

@@ -213,7 +213,8 @@ class Checkpointing:
         if self._has_protected and not self._has_stepped and self._run.attempts[-1].first_step_at:
             self._has_stepped, self._unreviewed_since = True, self._clock.now()  # it may have emptied its folder
         since, now = self._unreviewed_since, self._clock.now()
-        if since is None or self._reviews.busy or self._run.mode != "enforce":
+        # Until the resume is checked, a new save may be that of a job which has begun again.
+        if since is None or self._reviews.busy or self._run.mode != "enforce" or self.resume_check:
             return
         if now - self._files.written_at >= _REVIEW_SECONDS or now - since >= _BUSY_REVIEW_SECONDS:
             self._reviews.begin_every(_REVIEW_SECONDS, longest=_BUSY_REVIEW_SECONDS)

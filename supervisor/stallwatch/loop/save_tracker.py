@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +19,7 @@ from stallwatch.checkpoints.discovery import (
     place_of_save,
     saves_in_log,
 )
-from stallwatch.checkpoints.names import is_state_file
+from stallwatch.checkpoints.names import NUMBERED_SAVE, is_state_file
 from stallwatch.checkpoints.stages import Stages
 from stallwatch.model.events import Event
 from stallwatch.model.job import Job
@@ -104,6 +105,14 @@ class SaveTracker:
                     del known[_MAX_DIRECTORIES // 2 : -_MAX_DIRECTORIES // 2]
             with contextlib.suppress(ValueError):
                 self._hints.remove(hint)
+
+    def is_neighbours(self, path: str) -> bool:
+        """Whether the hook would have seen the job write this file, and has seen none of that name in any folder."""
+        history, (directory, name) = self._history, os.path.split(path)
+        if not (history.sees_first_rank and is_state_file(name)) or NUMBERED_SAVE.search(os.path.basename(directory)):
+            return False
+        own = {re.sub(r"[\d.#]", "", os.path.basename(each.pattern)) for each in history.written}
+        return re.sub(r"[\d.#]", "", name) not in own
 
     def warn_unless_resumable(self) -> None:
         if not self.can_resume and self._run.attempt_count == 1:

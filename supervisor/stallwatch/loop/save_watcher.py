@@ -35,7 +35,7 @@ class SaveWatcher:
             self._saving_since, self._idle_limit = now, _FIRST_IDLE
         self._scans.begin_every(0.0 if now == self._saving_since else 0.3)
         kinds = self._scans.collect(timeout=1.0)
-        if kinds and "checkpoint" in kinds:
+        if kinds and kinds & {"checkpoint", "neighbour"}:  # a stop must not rest on a guess at whose save it is
             self._idle_limit = _SAVE_IDLE if self.written_at >= self._saving_since else _FIRST_IDLE
             self.written_at = self._clock.now()
         # A scan that began earlier says nothing of a save that has started since.
@@ -49,5 +49,5 @@ class SaveWatcher:
     def scan(self) -> set[Kind]:
         self._tracker.follow_hints()
         saved, self._tracker.found_save = self._tracker.found_save, False
-        kinds = self._watcher.scan()  # its first look at a folder shows no change
+        kinds = self._watcher.scan(self._tracker.is_neighbours)  # its first look at a folder shows no change
         return kinds | {"checkpoint"} if saved else kinds

@@ -27,6 +27,7 @@ _GAUGE = re.compile(r"(?i)(?:queue|util|usage|wait\b|pending|idle|retries|timeou
 _FIGURE_THEN_BRACKET = re.compile(r"\d\.\d+ ?\($")
 _SCORE_THEN_BRACKET = re.compile(r"(?i)acc(?:uracy)?(?:@\d)?[:= ]{1,3}[\d.]{1,12}%? ?\($")
 _RULES = re.compile(r"[-=*#]{3}.*[-=*#]{3}")
+_SHARE = re.compile(r"\d{1,3}%")
 _STEP_RATE = re.compile(r"steps?/s|s/step")
 _SWITCH = re.compile(r"[=:] ?(?:True|False|None|true|false|null)\b")
 _INSTRUCTION = re.compile(r"\]? ?[:.-] ?(?:[A-Za-z]+ [A-Za-z][^=:]*$|[A-Z]{3,} )")
@@ -76,7 +77,8 @@ class CountParser:
         convincing = any(step.name.plain or (self._has_metric and not step.name.mentioned) for step in steps)
         if fractions and (epoch or self._has_metric) and not convincing:
             steps = []
-        if not epoch and self._has_metric and len(fractions) > 1 and not fractions[1].gap.strip(" [](),|"):
+        between = self._text[fractions[0].found.end() : fractions[1].found.start()] if fractions[1:] else "none"
+        if not epoch and self._has_metric and not _SHARE.sub("", between).strip(" [](),|"):
             epoch = fractions.pop(0)  # `[3/10][41/412]`
         return epoch, steps, fractions
 

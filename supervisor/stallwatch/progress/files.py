@@ -5,10 +5,10 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-Kind = Literal["named", "checkpoint", "metrics"]
+Kind = Literal["named", "checkpoint", "metrics", "neighbour"]  # the last is a save that is not the job's
 
 _MAX_FILES = 5000
 _NEWEST_DIRECTORIES = 4
@@ -33,7 +33,7 @@ class FileWatcher:
         self._seen: dict[str, tuple[int, int]] = {}
         self._newest: dict[str, int] = {}  # for each place that was scanned before, the latest change in it
 
-    def scan(self) -> set[Kind]:
+    def scan(self, is_neighbours: Callable[[str], bool] = lambda _: False) -> set[Kind]:
         """Return the kinds of file that have changed since the last scan."""
         changed: set[Kind] = set()
         seen = {}
@@ -47,7 +47,7 @@ class FileWatcher:
                 seen[path] = mark = (status.st_size, status.st_mtime_ns)
                 latest = max(latest, status.st_mtime_ns)
                 if newest is not None and mark != self._seen.get(path) and (path in self._seen or mark[1] >= newest):
-                    changed.add(kind)
+                    changed.add("neighbour" if kind == "checkpoint" and is_neighbours(path) else kind)
             self._newest[place] = latest
         self._seen = seen
         return changed
