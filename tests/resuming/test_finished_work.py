@@ -269,3 +269,18 @@ def test_a_trainer_that_has_returned_is_offered_its_checkpoint_though_the_next_s
     """
     run(bench, source, shell=TRAIN)
     assert notes(bench) == ["a/ckpt_24.pt"]
+
+
+@pytest.mark.parametrize(("says", "attempts"), [("Early stopping.", 1), ("EarlyStopping counter: 1 out of 7", 2)])
+def test_a_job_that_fails_after_it_has_stopped_early_does_not_train_on(bench, says, attempts):
+    source = f"""
+        end_if_restarted()
+        optimizer = Optimizer()
+        for epoch in range(1, 5):
+            optimizer.step(4), print(f"epoch {{epoch}} loss 0.5", flush=True), time.sleep(0.1)
+            save(f"run/checkpoint-epoch{{epoch}}.pth", epoch=epoch)
+        print("{says}", flush=True)
+        raise ConnectionResetError(104, "Connection reset by peer")
+    """
+    run(bench, source, "--resume-args", "--resume {checkpoint}")
+    assert bench.report()["attempts"] == attempts

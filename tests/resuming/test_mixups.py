@@ -82,3 +82,18 @@ def test_a_loop_that_loads_the_variables_checkpoint_in_every_fold_saves_no_mixtu
 def test_a_fold_may_look_at_whose_checkpoint_it_is(bench):
     assert run(bench, BY_VARIABLE.format(loads='state["fold"] == fold', fails_in=1)) == 0
     assert sorted(set(notes(bench))) == ["0 0", "1 0", "1 2", "2 0"]
+
+
+@pytest.mark.parametrize(("second", "status"), [("range(1, 7)", 137), ("range(7, 13)", 0)], ids=["folds", "unfreezing"])
+def test_trainings_that_save_under_one_name_are_not_restarted_with_the_later_ones_checkpoint(bench, second, status):
+    source = f"""
+        end_if_restarted()
+        for epochs in (range(1, 7), {second}[:4]):
+            optimizer = Optimizer()
+            for epoch in epochs:
+                optimizer.step(4), print(f"Epoch: {{epoch}} Train loss: 0.5", flush=True)
+                time.sleep(0.3), save("run/model.pth", epoch=epoch)
+        die()
+    """
+    assert run(bench, source, *RESUME_ARGS) == status
+    assert notes(bench) == ([] if status else ["run/model.pth"])

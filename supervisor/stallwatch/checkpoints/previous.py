@@ -112,9 +112,11 @@ def displace_newer_weights(files: Sequence[PreviousFile], broken: Checkpoint, ch
     return kept.displace(weights[0].paths, weights[0].path, f"the save of its optimizer, {broken.path}, was cut short")
 
 
-def release_outdated(previous: Sequence[PreviousFile], complete: Checkpoint) -> None:
-    """Remove the earlier versions that a complete checkpoint has made idle."""
+def release_outdated(stores: Iterable[str], previous: list[PreviousFile], complete: Checkpoint) -> None:
+    """Remove the earlier versions that a complete checkpoint has made idle. They were listed before it was checked."""
     began = min(_state_files(complete).values(), default=0.0)
+    if list_previous(stores) != previous:  # the list is from the middle of a save, and has only its first files
+        return
     own = _of_latest_save(complete, previous)
     is_over = bool(own) and min(each.replaced for each in own) <= began
     last = max((each.replaced for each in previous), default=0.0)

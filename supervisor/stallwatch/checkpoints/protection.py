@@ -117,7 +117,7 @@ class Protection:
                 finished.release_redone(self._run.saves, stores, self._look())
             choice = self._look(directories)
             if choice.checkpoint and choice.checkpoint.complete:
-                previous.release_outdated(replaced, choice.checkpoint)
+                previous.release_outdated(stores, replaced, choice.checkpoint)
                 if choice.is_superseded:
                     self._release(stores)
                 for copy in continued:

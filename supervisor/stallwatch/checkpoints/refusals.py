@@ -88,8 +88,8 @@ def of_destruction(paths: Sequence[str]) -> str:
 
 def of_mixup(seen: str) -> str:
     return (
-        f"{seen}. One training would get another's state. Run each under a stallwatch of its own, "
-        f"or load the checkpoint only in the training that saved it, {_ANYWAY}"
+        f"{seen}. So one training's state can reach another. Run each under a stallwatch of its own, "
+        f"or have each save under its own name and load only its own checkpoint, {_ANYWAY}"
     )
 
 

@@ -1,6 +1,5 @@
 """Fits a cause's headline and advice to the error that showed it."""
 
-import os
 import re
 from collections.abc import Sequence
 
@@ -78,7 +77,7 @@ def advice_on_given_path(log: str, checkpoint: str, resume_args: Sequence[str]) 
         return [_WANTS_A_DIRECTORY]
     return [
         f"The script wants a folder, and was given the file {checkpoint}. No placeholder stands for that file's "
-        f"folder: name {os.path.dirname(checkpoint)} in --resume-args, or have checkpoints.glob match the folder."
+        "folder: have checkpoints.glob match the folders, or name a complete one in --resume-args."
     ]
 
 

@@ -4,7 +4,7 @@ import math
 import re
 
 from stallwatch.journal.writer import mark_position
-from stallwatch.loop.python_loops import DrivenScripts
+from stallwatch.loop.python_loops import DrivenScripts, epochs_begin_again
 from stallwatch.loop.python_trainings import PythonTrainings
 from stallwatch.loop.scripts import Scripts
 from stallwatch.model.events import Event
@@ -36,8 +36,9 @@ class AttemptLog:
         self._cut = False
         self._channel = 0
         self._counted_at = math.inf  # when the step last changed
-        self._has_later_trainer = False  # one has begun since then, or a script after the one that trained
-        self._has_ended_training = False
+        self.has_later_trainer = False  # one has begun since then
+        self._has_later_script = False  # or a script has, after the one that trained
+        self._has_ended_training = self._epoch_has_fallen = False
 
     @property
     def text(self) -> str:
@@ -58,9 +59,19 @@ class AttemptLog:
     def step_is_doubtful(self) -> bool:
         """Whether the step may be none, or is of another script or trainer than the one that failed."""
         script, last = self.scripts.failed, self.scripts.last_training
-        is_of_earlier = script is not None and script.began > self._counted_at
+        is_of_earlier = self._has_later_script or (script is not None and script.began > self._counted_at)
         is_of_later = bool(script and last and script.stepped and last.how == "clean" and script.number < last.number)
-        return self.reading.step_is_doubtful or is_of_earlier or is_of_later or self._has_later_trainer
+        return self.reading.step_is_doubtful or is_of_earlier or is_of_later or self.has_later_trainer
+
+    @property
+    def last_save_is_of_later_training(self) -> bool:
+        """Whether a new optimizer has made it, and no count shows that this only carries on the first training."""
+        reading = self.reading
+        if not self.trainings.save_is_of_later_optimizer:
+            return False
+        if reading.epoch is None:
+            return reading.step is None or reading.resets
+        return self._epoch_has_fallen or epochs_begin_again(self.text)
 
     @property
     def paused(self) -> bool:
@@ -89,10 +100,10 @@ class AttemptLog:
             self.progress.log.flush()
         self._cut |= len(self._tail) > _KEPT_BYTES
         del self._tail[:-_KEPT_BYTES]
-        has_new_trainer = False
+        has_new_trainer = has_new_script = False
         for event in update.events:
             has_new_trainer |= event.event == "trainer" and self.trainings.just_ended is not None
-            has_new_trainer |= event.event == "hello" and event.name.endswith(".py") and self._has_ended_training
+            has_new_script |= event.event == "hello" and event.name.endswith(".py") and self._has_ended_training
             self._has_ended_training |= event.event == "goodbye" and event.how == "clean" and bool(event.step)
             self._has_ended_training &= event.event != "optimizer"
             self._add_event(event)
@@ -107,8 +118,9 @@ class AttemptLog:
         starter = update.output[0].script if update.output else 0
         self.scripts.add(update.events, self.reading.step_advances - advances, has_loss, self._clock.now(), starter)
         if count != (self.reading.step, self.reading.position):
-            self._counted_at, self._has_later_trainer = self._clock.now(), False
-        self._has_later_trainer |= has_new_trainer
+            self._counted_at, self.has_later_trainer, self._has_later_script = self._clock.now(), False, False
+        self.has_later_trainer |= has_new_trainer
+        self._has_later_script |= has_new_script
         self._has_logged_loss |= has_loss and self.reading.step_advances > advances
         is_unsaved = self.stepped and not self.saved_since_step and self.steps_left != 0
         self.attempt.has_unsaved_steps = is_unsaved and not self.scripts.training_is_over()
@@ -117,6 +129,7 @@ class AttemptLog:
         """Take a new reading of the progress, and note it in the attempt's record."""
         before, attempt, now = self.reading, self.attempt, self._clock.unix_time()
         self.reading, self.stepped = self.progress.reading, self.progress.stepped
+        self._epoch_has_fallen |= (self.reading.epoch or 0) < (before.epoch or 0)
         if self.reading.advances != before.advances:
             attempt.last_progress_at = now
         if self.stepped and self.reading.step_advances != before.step_advances:

@@ -283,6 +283,9 @@ class Checkpointing:
             ]
         if refusal := refusals.of_shared_argument(job.command, self._settings.resume_args, choice, shell, python[:1]):
             return choice, refusal
+        is_shared = checks_script and history.follows_training and not choice.earlier_trainings
+        if is_shared and how_given(checkpoint, job.command, self._settings.resume_args, history):
+            return choice, refusals.of_mixup(f"{checkpoint.path} is of a later training of its script than the first")
         if not history.has_hook:  # the hook may run in the next attempt
             self._tracker.note_written(WrittenPath(mounts.to_theirs(checkpoint.path, history.mounts)))
         problem = protection.protect(choice)

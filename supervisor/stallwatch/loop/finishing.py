@@ -23,6 +23,9 @@ from stallwatch.system.calls import BackgroundCall
 
 _READ_SECONDS = 10.0
 _REFUSES = r"(?i)\berror\b|already exists|exists already|not empty|\babort|\brefus"
+# A checkpoint does not say so, and a resumed job would train on.
+_STOPS_EARLY = r"(?i)early[ _-]?stop(?!\w* ?(?:counter|patience|[:=] ?\d))|stop\w* (?:\w+ )?early|training stops"
+_LAST_WORDS = 2000
 _FINAL = r"(?i)(?<![a-z])final(?![a-z])"
 
 
@@ -128,7 +131,8 @@ def _has_left_its_loop(context: Context, findings: IncidentBuilder) -> bool:
         return False
     has_model = choice.checkpoint or choice.unread or any(each.format == "export" for each in choice.broken)
     resumes = context.checkpointing.is_expected_to_load(choice.checkpoint)
-    if not has_model or (resumes and not _ends_in_an_export(findings)):
+    stopped_early = re.search(_STOPS_EARLY, log.text.partition("Traceback (most")[0][-_LAST_WORDS:])
+    if not has_model or (resumes and not (stopped_early or _ends_in_an_export(findings))):
         return False
     nodes = (node for node in findings.evidence.snapshots if save.host in ("", node.host))
     threads = (thread for node in nodes for each in node.processes if each.pid == save.pid for thread in each.threads)

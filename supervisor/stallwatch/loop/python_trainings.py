@@ -28,12 +28,19 @@ class PythonTrainings:
         self.last_seen: list[Frame] = []  # where it has saved or reloaded, if it has made no step since
         self.just_ended: EndedTrainer | None = None  # and nothing has trained since
         self.directory = ""  # of the latest trainer to begin
+        self.save_is_of_later_optimizer = False  # an earlier one had saved as it went, as a fold does
+        self._saved_twice: int | None = None  # the `began` of the first optimizer to do that
         self._ended: list[EndedTrainer] = []
         self._steps = self._began = 0
 
     def add(self, event: Event, has_stepped: bool, has_logged_loss: bool) -> None:
         is_saver = self.last_save is not None and (event.host, event.pid) == (self.last_save.host, self.last_save.pid)
         if event.event == "saved" and event.frames and event.reason != "failure":
+            if is_saver and self.last_save and self.last_save.step and self.last_save.began == event.began:
+                is_first = self._saved_twice is None and self.last_save.step != event.step
+                self._saved_twice = event.began if is_first else self._saved_twice
+            self._saved_twice = self._saved_twice if is_saver else None
+            self.save_is_of_later_optimizer = self._saved_twice is not None and event.began > self._saved_twice
             self.last_save, self.failure_of_saver, self.last_seen = event, [], event.frames
             self.save_follows_steps, self.save_follows_training = has_stepped, bool(event.step) or has_logged_loss
         elif event.event == "reloaded" and is_saver:

@@ -114,17 +114,18 @@ class Watch(Monitor):
         """Update what `status` shows."""
         context, reading, now = self._context, self.log.reading, self._clock.now()
         changed = state != context.run.live.state
+        is_doubtful = reading.step_is_doubtful or self.log.has_later_trainer
         context.run.live = Live(
             updated=self._clock.unix_time(),
-            step=None if reading.step_is_doubtful else reading.step,
-            total=None if reading.step_is_doubtful else reading.total,
+            step=None if is_doubtful else reading.step,
+            total=None if is_doubtful else reading.total,
             phase=reading.phase,
             state=state,
             quiet_seconds=round(self.verdict.quiet_seconds, 1),
             deadline_seconds=self.verdict.limit_seconds or self.verdict.deadline_seconds,
             signal=reading.signal,
             chain=context.redactor.text(self.verdict.chain) if self.verdict.chain else "",
-            step_name=reading.step_name,
+            step_name="" if is_doubtful else reading.step_name,
         )
         is_calm = self.tick_seconds() == _CALM_TICK_SECONDS
         if changed or now - self._published_at >= (_CALM_LIVE_SECONDS if is_calm else _LIVE_SECONDS):
@@ -153,6 +154,8 @@ class Watch(Monitor):
     def close_attempt(self) -> int:
         """Record the attempt's end and release it. Returns how many processes it leaves running."""
         self.publish("stopping")
+        if self.log.trainings.last_save:
+            self._context.run.saves.follows_training = self.log.last_save_is_of_later_training
         self.log.attempt.ended, self.log.attempt.exit_status = self._clock.unix_time(), self.update.exit_status
         left = self._context.runtime.release()
         self._context.journal.save()

@@ -47,6 +47,7 @@ class SaveHistory(Struct, omit_defaults=True):
     mounts: dict[str, str] = {}  # the job's mount points, each with its path here, or "" if it has none
     resumes: bool = False  # the job has been seen to read a checkpoint: its own, or the last run's
     reads_variable: bool = False  # its code spells $STALLWATCH_CHECKPOINT
+    follows_training: bool = False  # the process that saved last had finished another training before
     continues_earlier: bool = False  # it was the last run's, which the job found by itself
     over_quota: bool = False  # a write failed for a quota, which free space does not show, so nothing more is kept
     counters: list[str] = []  # files such as iter.txt that the job has written

@@ -116,7 +116,8 @@ def _trained_since(saved_at: float, attempt: Attempt, saved_step: int | None) ->
 
 def _count_alike(attempt: Attempt, other: Attempt, earlier: Sequence[Attempt]) -> bool:
     """Whether two attempts' positions can be compared. Some jobs resume, and count their steps from the start."""
-    if not (attempt.timeline and other.timeline):
+    # Passes with no epoch are counted from the attempt's start, and a restart may skip some.
+    if not (attempt.timeline and other.timeline) or (other.resets and other.first_epoch is None):
         return False
     first = next(each.timeline[0][1] for each in earlier if each.timeline)
     # After an earlier stage, a position includes that stage's steps.

@@ -26,7 +26,7 @@ _WRITTEN_BY_FRAMEWORKS = re.compile(
 )
 _STATE_WORDS = re.compile(
     r"(pytorch|model|weights|opt|optim|optimizer|lr|sched|scheduler|scaler|rng|random|train|trainer|training|states?"
-    r"|dict|meta|metadata|ckpt|checkpoint|step|iter|epoch)"
+    r"|adamw?|dict|meta|metadata|ckpt|checkpoint|step|iter|epoch)"
 )
 
 
@@ -118,6 +118,8 @@ def _lacking(save: "Save", earlier: Sequence["Save"], later: Sequence["Save"]) -
     doubtful: list[str] = []
     for name in sorted(lacking):
         problem = f"it lacks {name}, which {nearest.candidate.name} has"
+        if nearest.candidate.members and names.number_in(name):
+            problem = f"it lacks a file like {name}"
         if _is_needed(name, save):
             needed.append(problem)
         elif name.endswith(names.STATE_SUFFIXES) and (len(siblings) > 1 or not save.candidate.layout.has_marker):
