@@ -13,6 +13,7 @@ from stallwatch.hook.environment import hook_environment
 from stallwatch.judge.activity import compare
 from stallwatch.judge.proof import launcher_is_restarting
 from stallwatch.model.events import Event
+from stallwatch.model.snapshot import RaisedException
 from stallwatch.node.attached import tree_of
 from stallwatch.probes.prober import Prober
 from stallwatch.probes.process_table import ProcessTable
@@ -264,6 +265,14 @@ def test_a_rank_that_came_and_went_between_two_readings_has_departed(bench):
     table.record(Event("hello", brief.pid, rank=1))
     table.refresh()
     assert [(each.rank, each.how) for each in table.departures] == [(1, "vanished")]
+
+
+def test_a_lone_script_that_failed_before_the_first_reading_keeps_its_exception(bench):
+    (brief := bench.spawn(["true"])).wait()
+    table = ProcessTable(tree_of(bench.spawn(["sleep", "100"]).pid))
+    table.record(Event("goodbye", brief.pid, how="error", failure=RaisedException("ValueError", "no score")))
+    table.refresh()
+    assert [(each.how, each.failure.type) for each in table.departures] == [("error", "ValueError")]
 
 
 def test_a_launcher_whose_ranks_all_came_and_went_between_two_readings_is_between_two_sets(bench):

@@ -42,6 +42,7 @@ class ProcessTable:
         self.exit_events: dict[int, Event] = {}
         self._signalled: dict[int, None] = {}  # pids that the job itself has told to end
         self._unseen: dict[int, int] = {}  # pid -> rank, of those that have said hello and were not yet listed
+        self._has_listed_python = False
         self._launchers: dict[int, None] = {}  # pids that have started a rank 0, though no reading may have shown it
         self._refreshing = threading.Lock()
 
@@ -70,6 +71,8 @@ class ProcessTable:
         elif event.event == "goodbye":
             self.exit_events[event.pid] = event
             _forget_oldest(self.exit_events)
+            if event.failure and not (self._has_listed_python or self.departures):  # it failed before the first reading
+                self._unseen.setdefault(event.pid, event.rank or 0)
             # The relay's news can come after /proc's.
             self.departures = [self._with_exit_event(departure) for departure in self.departures]
 
@@ -87,6 +90,7 @@ class ProcessTable:
             assign_roles(list(members.values()))
             self._note_changes(members, stats)
             self._members = members
+            self._has_listed_python |= any(each.python for each in members.values())
             self.seen_pids |= dict.fromkeys((each.pid for each in stats), time.monotonic())
             _forget_oldest(self.seen_pids)
             return list(members.values())
