@@ -97,3 +97,18 @@ def test_trainings_that_save_under_one_name_are_not_restarted_with_the_later_one
     """
     assert run(bench, source, *RESUME_ARGS) == status
     assert notes(bench) == ([] if status else ["run/model.pth"])
+
+
+def test_a_driver_that_went_on_after_a_failed_fold_is_not_restarted_with_the_next_ones_checkpoint(bench):
+    (bench.folder / "all.py").write_text(
+        "import os, sys\nfor fold in '01':\n    os.system(' '.join([sys.executable, 'train.py', fold, *sys.argv[1:]]))"
+    )
+    source = """
+        note(sys.argv[1:])
+        for epoch in range(6):
+            Optimizer().step(), print(f"Epoch: {epoch}, train loss: 0.5", flush=True)
+            assert (sys.argv[1], epoch) != ("0", 4)
+            save(f"run/dkt_{sys.argv[1]}/model.ckpt", epoch=epoch)
+    """
+    assert run(bench, source, *RESUME_ARGS, shell=TRAIN.replace("train.py", "all.py")) == 1
+    assert notes(bench) == ["['0']", "['1']"]

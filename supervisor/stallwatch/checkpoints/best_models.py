@@ -47,7 +47,7 @@ def protect(
     for paths in _latest(run):
         is_kept = any(copy.original in paths and copy.is_in_place for copy in copies)
         is_elsewhere = any(is_within(paths[0], os.path.realpath(top)) for top in apart_from)
-        if is_kept or is_elsewhere or len(copies) >= _MAX_COPIES or not _is_sound(paths[0]):
+        if is_kept or is_elsewhere or len(copies) >= _MAX_COPIES or not is_sound(paths[0]):
             continue
         # Lightning restores its best score itself.
         if "pytorch-lightning_version" in _entries(paths[0]) and checkpoint and checkpoint.format == "lightning":
@@ -97,7 +97,7 @@ def _sift(run: Run, stores: Sequence[str], checkpoint: Checkpoint | None) -> lis
 def _is_bettered(run: Run, copy: kept.KeptCheckpoint, checkpoint: Checkpoint | None) -> bool:
     series = names.series_of(copy.original)
     successor = next((paths[0] for paths in _latest(run) if names.series_of(paths[0]) == series), None)
-    if successor is None or names.trial_of(successor) != names.trial_of(copy.original) or not _is_sound(successor):
+    if successor is None or names.trial_of(successor) != names.trial_of(copy.original) or not is_sound(successor):
         return False
     if os.path.getmtime(successor) <= copy.modified and os.path.isfile(successor):
         return False
@@ -163,7 +163,7 @@ def _entries(path: str) -> dict[str, object]:
     return _inspect(path).entries(os.path.basename(path)) if is_torch_file and os.path.isfile(path) else {}
 
 
-def _is_sound(path: str) -> bool:
+def is_sound(path: str) -> bool:
     inspection = _inspect(path)
     inspection.check(filter(names.is_state_file, inspection.files))
     return not inspection.faults

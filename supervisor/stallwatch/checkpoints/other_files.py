@@ -22,10 +22,18 @@ def latest_unread(run: Run) -> tuple[str, float]:
     """Return the job's latest save in a format that is not read, or "" if it has none, and its time."""
     for written in reversed(run.saves.written):
         name = os.path.basename(written.pattern)
-        is_unread = names.CHECKPOINT_WORD.search(name) and not names.is_state_file(name)
+        is_unread = (names.CHECKPOINT_WORD.search(name) or "optim" in name) and not names.is_state_file(name)
         if is_unread and not written.is_directory and (times := files_of(written, run)):
             return max(times.items(), key=lambda each: each[1])
     return "", 0.0
+
+
+def torn_final_save(run: Run) -> str:
+    """Return a final model that an earlier attempt left torn and the last has not written again, or ""."""
+    finals = (each for each in run.saves.written if names.FINISHED.search(os.path.basename(each.pattern)))
+    times = {path: time for each in finals for path, time in files_of(each, run).items() if names.is_state_file(path)}
+    old = (path for path, time in times.items() if time < run.attempts[-1].started)
+    return next((path for path in old if not best_models.is_sound(path)), "")
 
 
 def _latest_files(run: Run, apart_from: Sequence[str]) -> Iterator[tuple[WrittenPath, str]]:

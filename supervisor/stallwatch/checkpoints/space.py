@@ -13,8 +13,7 @@ class ProtectionSpace:
     def __init__(self, stores: Sequence[str]) -> None:
         self._chosen = kept.find(stores, CHOSEN)
         self._older = sorted(older_saves.copies(stores), key=lambda each: each.modified)
-        self._finished = finished.copies(stores)
-        copies = [*filter(None, [self._chosen]), *self._older, *self._finished]
+        copies = [*filter(None, [self._chosen]), *self._older, *finished.copies(stores)]
         self._limit = max((each.size for each in copies), default=0) + kept.SMALL_FILE
         self._taken = {each: each.own_bytes for each in copies if each is self._chosen or not each.is_in_place}
 
@@ -29,7 +28,7 @@ class ProtectionSpace:
         return [] if is_rotation else sorted(each.original for each in destroyed)
 
     def shrink(self) -> None:
-        """Let go of what the job has destroyed, the least valuable first, until the rest fits."""
-        for copy in (*self._older, *self._finished):
+        """Let go of the older saves that the job has destroyed until the rest fits, but never of a finished fold."""
+        for copy in self._older:
             if self.is_exceeded and self._taken.pop(copy, 0):
                 copy.release()

@@ -98,7 +98,7 @@ def advice_for(clue: Clue) -> list[str]:
         hint = hint or ("CUDA_LAUNCH_BLOCKING=1 shows the call that failed." if on_gpu else "")
         return [f"{_UNKNOWN_ERROR} {hint}".strip(), KNOWN_CAUSES["unknown"].advice[-1]]
     if clue.cause == "user-error" and not user_frame(clue.frames):
-        return ["No line of the job's own code is named: check the settings and the data that the message speaks of."]
+        return ["Check the settings and the data that the message speaks of."]
     if clue.cause == "user-error" and while_loading(clue.frames):
         return ["It failed while it loaded a checkpoint: check which one, and that it fits this code and its settings."]
     if clue.cause == "user-error" and reads_input(clue.frames):

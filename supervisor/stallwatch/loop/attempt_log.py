@@ -61,12 +61,15 @@ class AttemptLog:
         script, last = self.scripts.failed, self.scripts.last_training
         is_of_earlier = self._has_later_script or (script is not None and script.began > self._counted_at)
         is_of_later = bool(script and last and script.stepped and last.how == "clean" and script.number < last.number)
+        is_of_later |= bool(self.driven.failed and self.driven.finished_before_latest)
         return self.reading.step_is_doubtful or is_of_earlier or is_of_later or self.has_later_trainer
 
     @property
     def last_save_is_of_later_training(self) -> bool:
-        """Whether a new optimizer has made it, and no count shows that this only carries on the first training."""
+        """Whether a driver's later script made it, or a new optimizer with no count to show that it only carries on."""
         reading = self.reading
+        if self.driven.finished_before_latest:
+            return True
         if not self.trainings.save_is_of_later_optimizer:
             return False
         if reading.epoch is None:

@@ -4,7 +4,7 @@ import os
 import re
 from functools import partial
 
-from stallwatch.checkpoints import scan
+from stallwatch.checkpoints import other_files, scan
 from stallwatch.checkpoints.arguments import mentions_resume, with_resume_arguments
 from stallwatch.checkpoints.trainings import describe, training_of
 from stallwatch.diagnosis.fatal_errors import is_signal
@@ -55,6 +55,13 @@ def hidden_crash(context: Context, log: AttemptLog) -> str:
     return (
         f"{'python -c' if script.name == '-c' else script.name} {how}, though the shell around it exited with status 0"
     )
+
+
+def torn_result(context: Context) -> str:
+    """Say so if a restart has found nothing left to do, and so has not mended the final model."""
+    call = BackgroundCall(partial(other_files.torn_final_save, context.run), context.clock)
+    path = call.wait(_READ_SECONDS)
+    return f"{path} is torn, and the restarted job ended with status 0 without saving it again" if path else ""
 
 
 def shortfall(run: Run) -> str:

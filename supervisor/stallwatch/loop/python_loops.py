@@ -92,6 +92,8 @@ def finished_on_disk(choice: CheckpointChoice, cwd: str) -> str:
     """Name an earlier training that was saved by the same command as the latest."""
     of_other_scripts = {training_of(path) for path in choice.by_script.values()}
     own = [each for each in choice.rivals if each not in of_other_scripts]
+    if own and own[0] in (training_of(each.path) for each in choice.broken):  # then that is the one that failed
+        own = [training_of(choice.checkpoint.path)] if choice.checkpoint else own
     return describe(own[0], cwd) if own and choice.script else ""
 
 

@@ -62,6 +62,8 @@ def classify_exit(context: Context, state: Exited) -> Assess | ShutDown | Ended:
         summary = "the job has ended; its exit status is not known, and its log shows no failure"
         context.say(sentence(f"{summary}."))
         return watch.end_run("interrupted" if watch.log.steps_left else "succeeded", 0, summary)
+    if status == 0 and (torn := _torn_result(context, watch)):
+        return watch.end_run("failed", 1, torn)
     if status == 0:
         trigger = _doubt_success(context, watch)
         return Assess(watch, trigger) if trigger else _succeed(context, watch)
@@ -70,6 +72,14 @@ def classify_exit(context: Context, state: Exited) -> Assess | ShutDown | Ended:
     if watch.paused:
         return watch.end_run("interrupted", status or 1, "the job ended while supervision was paused")
     return Assess(watch, Trigger("crash", status=status), own_failure=bool(ending))
+
+
+def _torn_result(context: Context, watch: Watch) -> str:
+    if not (context.enforcing and watch.log.attempt.number):
+        return ""
+    from stallwatch.loop import finishing
+
+    return finishing.torn_result(context)
 
 
 def _doubt_success(context: Context, watch: Watch) -> Trigger | None:
