@@ -52,7 +52,7 @@ _SPECIFIC = (
      "Native code crashed. Look at the last call that the process made, and at the kernel's log on its host."),
     ("torn-checkpoint", r"(?<!not )exists|not empty",
      "An earlier save is in the way of this one. If `stallwatch checkpoints DIR` calls it incomplete, move it aside."),
-    ("extension-build", r"undefined symbol|not found \(required by|DLL load|No module named",
+    ("extension-build", r"undefined symbol|not found \(required by|DLL load|No module named|no kernel image",
      "It was built for another torch, CUDA or system, or not at all: build or install it again in this environment."),
 )  # fmt: skip
 
