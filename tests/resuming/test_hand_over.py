@@ -130,3 +130,24 @@ def test_a_checkpoint_comes_back_from_a_job_that_loads_it_counts_from_the_start_
     """
     assert run(bench, source) == 124
     assert load(bench.folder / "run/model.pt")["attempt"] == 0
+
+
+def test_a_checkpoint_that_loaded_is_not_blamed_for_a_file_that_a_new_folder_lacks(bench):
+    source = """
+        if ATTEMPT:
+            load(sys.argv[-1]), load(f"run/start{ATTEMPT}/best.pt")
+        save("run/start0/ckpt_3.pt", epoch=3), save("run/start0/ckpt_8.pt", epoch=8), die()
+    """
+    assert run(bench, source, *RESUME_ARGS, restart__max=3) == 1
+    assert bench.report()["attempts"] == 2 and (bench.folder / "run/start0/ckpt_8.pt").exists()
+
+
+def test_the_checkpoint_before_a_torn_best_model_is_kept_in_its_place(bench):
+    source = """
+        save("run/checkpoint.pth", epoch=7 if ATTEMPT else 3)
+        if not ATTEMPT:
+            Path("run/model_best.pth").write_bytes(b"PK\\3\\4 torn"), die()
+    """
+    assert run(bench, source, *RESUME_ARGS) == 0
+    assert [load(path)["epoch"] for path in bench.folder.glob(".stallwatch-kept-*/*/run/checkpoint.pth")] == [3]
+    assert "the weights of the torn best model" in bench.read("err")

@@ -13,11 +13,12 @@ from stallwatch.checkpoints import kept, names
 from stallwatch.checkpoints.inspection import CheckpointInspection
 from stallwatch.checkpoints.ownership import is_within
 from stallwatch.checkpoints.writes import files_of
-from stallwatch.model.checkpoints import Checkpoint
+from stallwatch.model.checkpoints import Checkpoint, CheckpointChoice
 from stallwatch.model.run import Run
 from stallwatch.model.saves import WrittenPath
 
 _SLOT = "best-"
+_STAND_IN = f"{_SLOT}stand-in-"
 _MAX_COPIES = 16
 _MAX_COMPARED_BYTES = 1 << 30  # the end of a run does not wait for more
 _RISES = r"(?i)(?<![a-z])(acc|prec|auc|auroc|f1|map|m?iou|dice|psnr|ssim|bleu|rouge|reward|fitness|top_?[15])"
@@ -60,6 +61,17 @@ def protect(
     return any(copy.manifest.shares_files for copy in copies)
 
 
+def protect_stand_in(run: Run, choice: CheckpointChoice, cwd: str, is_hooked: Callable[[str], bool]) -> bool:
+    """Keep the checkpoint in place of a torn best model. It may hold those weights, whose score the job remembers."""
+    checkpoint = choice.checkpoint
+    lost = (each.source for each in choice.moved if names.says_best(each.source) and not os.path.exists(each.source))
+    if checkpoint and any(lost):
+        with contextlib.suppress(OSError):
+            slot = kept.slot_for(_STAND_IN, f"{checkpoint.path} {run.attempt_count}")
+            return kept.keep(checkpoint.paths, None, run.saves.key, slot, cwd, is_hooked).manifest.shares_files
+    return False
+
+
 def end(run: Run, stores: Sequence[str], look: Callable[[], Checkpoint | None], say: Callable[[str], None]) -> None:
     """Let go of the copies that are not needed, and name the others. `look` finds the run's latest checkpoint."""
     for copy in _sift(run, stores, look()) if kept.find_all(stores, _SLOT) else []:
@@ -70,13 +82,16 @@ def end(run: Run, stores: Sequence[str], look: Callable[[], Checkpoint | None], 
         elif _are_identical(copy.path, copy.original):
             _release(run, copy)
         else:
-            say(f"{replacement(copy.original)} {copy.whereabouts}")
+            is_stand_in = os.path.basename(copy.directory).startswith(_STAND_IN)
+            say(f"{replacement(copy.original, is_stand_in)} {copy.whereabouts}")
 
 
-def replacement(path: str) -> str:
+def replacement(path: str, is_stand_in: bool = False) -> str:
     """Say what has become of a kept file. Whether the job remembered its best score cannot be seen."""
     if re.search(_TEMPORARY, os.path.basename(path)):
         return f"The restarted job overwrote or removed {path}, which seems to be a save's temporary file."
+    if is_stand_in:
+        return f"The restarted job overwrote or removed {path}, which may hold the weights of the torn best model."
     return (
         f"The restarted job overwrote or removed {path}. "
         "Unless the job restored its best score, the one from before the restart may be better."

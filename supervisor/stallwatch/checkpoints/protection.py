@@ -168,6 +168,7 @@ class Protection:
         known = [*(path for each in saves for path in each.paths), *of_finished]
         is_hooked, may_copy = self._writes().is_hooked, choice.checkpoint is None
         self.has_links |= best_models.protect(self._run, self._stores(), choice.checkpoint, of_finished, cwd, is_hooked)
+        self.has_links |= best_models.protect_stand_in(self._run, choice, cwd, is_hooked)
         self.has_links |= other_files.protect(self._run, self._stores(), known, cwd, is_hooked, may_copy)
         job_logs.protect(self._run, self._stores(), cwd)
         if choice.checkpoint:

@@ -43,6 +43,7 @@ class FailureFacts(Struct):
     exit_status: int | None = None
     log: str = ""
     resumed: bool = False
+    missed_other_file: bool = False  # it read its checkpoint, and then failed for want of a file in another folder
     checkpoint_step: int | None = None
     checkpoint_time: float | None = None
     has_earlier_checkpoint: bool = False
@@ -302,7 +303,7 @@ def _failed_to_load(failure: FailureFacts) -> bool:
     cause = failure.diagnosis.cause
     is_suspect = failure.diagnosis.loading_checkpoint or failure.resumed_from_rescue
     blamed = cause == "torn-checkpoint" or (is_suspect and cause in ("user-error", "unknown"))
-    return failure.kind == "crash" and failure.resumed and not failure.stepped and blamed
+    return failure.kind == "crash" and failure.resumed and not (failure.stepped or failure.missed_other_file) and blamed
 
 
 def _is_incurable(failure: FailureFacts, run: Run) -> bool:

@@ -1,5 +1,6 @@
 """Builds an incident from its evidence, for the loop and for the Slurm daemon."""
 
+import re
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class IncidentBuilder(NamedTuple):
             exit_status=self.trigger.status,
             log=log.text,
             resumed=log.attempt.resumed_from is not None,
+            missed_other_file=self._missed_other_file(),
             checkpoint_step=checkpoint.step if checkpoint else None,
             checkpoint_time=checkpoint.modified if checkpoint else None,
             has_earlier_checkpoint=bool(self.choice and self.choice.earlier),
@@ -113,6 +115,11 @@ class IncidentBuilder(NamedTuple):
         if checkpoint is None or checkpoint.step is None:
             return checkpoint is None or checkpoint.holds == "weights"
         return checkpoint.step < (log.position or 0)
+
+    def _missed_other_file(self) -> bool:
+        attempt = self.monitor.log.attempt
+        missing = re.search(r"No such file or directory: '(?:[^']*/)?([^'/]+)/[^'/]+'", self.diagnosis.summary)
+        return bool(attempt.has_loaded and missing and missing[1] not in (attempt.resumed_from or "").split("/"))
 
     def _has_saved(self) -> bool:
         checkpoint = self.choice.checkpoint if self.choice else None
