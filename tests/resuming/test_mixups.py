@@ -112,3 +112,12 @@ def test_a_driver_that_went_on_after_a_failed_fold_is_not_restarted_with_the_nex
     """
     assert run(bench, source, *RESUME_ARGS, shell=TRAIN.replace("train.py", "all.py")) == 1
     assert notes(bench) == ["['0']", "['1']"]
+
+
+def test_a_job_whose_load_is_unseen_may_copy_its_own_saves(bench):
+    source = """
+        for epoch in range(4 * ATTEMPT, 4 * ATTEMPT + 4):
+            save("run/last.pt", epoch=epoch), shutil.copyfile("run/last.pt", "copy")
+        ATTEMPT or die()
+    """
+    assert run(bench, source, *RESUME_ARGS) == 0

@@ -11,7 +11,7 @@ import os
 import sys
 import time
 
-from . import channel, frames, imports, offers, optimizers, ranks, script, stores
+from . import channel, frames, imports, offers, optimizers, overwrites, ranks, script, stores
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ class GivenCheckpoint:
         self._has_held = False
 
     def on_read(self, path: str) -> None:
-        self._read_at = self._work() if _is_within(os.path.realpath(path), self._path) else None
+        path = os.path.realpath(path)
+        is_own_save = self._began is None and overwrites.has_written(path)  # as when it is copied to a best model
+        self._read_at = self._work() if _is_within(path, self._path) and not is_own_save else None
         if self._read_at and self._is_argument:  # with the variable, a fold may just look at whose it is
             self.on_load(None)
 
