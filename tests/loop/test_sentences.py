@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from stallwatch.loop.scripts import Scripts
 from stallwatch.model.events import Event
 from stallwatch.reporting.documents import incident_json
 from stallwatch.reporting.summary import progress
@@ -198,3 +199,11 @@ def test_final_weights_are_not_called_checkpoints(loop):
 
     assert loop.supervise(FakeRuntime(loop.clock, saves_at_its_end)) == 0
     assert loop.has_said("The job has saved something") and not loop.has_said("saves checkpoints")
+
+
+def test_a_rank_whose_start_is_heard_of_late_shares_the_steps_of_its_peers():
+    scripts = Scripts()
+    scripts.add([Event("hello", 1, "n1", script="a", name="train.py")], 8, True, 1.0)
+    scripts.add([Event("hello", 2, "n2", script="a", name="train.py")], 0, False, 2.0)
+    scripts.add([Event("goodbye", 2, "n2", how="error")], 0, False, 2.0)
+    assert not scripts.step_is_of_another(counted_at=1.0)

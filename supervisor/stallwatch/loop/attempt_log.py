@@ -58,11 +58,9 @@ class AttemptLog:
     @property
     def step_is_doubtful(self) -> bool:
         """Whether the step may be none, or is of another script or trainer than the one that failed."""
-        script, last = self.scripts.failed, self.scripts.last_training
-        is_of_earlier = self._has_later_script or (script is not None and script.began > self._counted_at)
-        is_of_later = bool(script and last and script.stepped and last.how == "clean" and script.number < last.number)
-        is_of_later |= bool(self.driven.failed and self.driven.finished_before_latest)
-        return self.reading.step_is_doubtful or is_of_earlier or is_of_later or self.has_later_trainer
+        is_of_other = self._has_later_script or self.scripts.step_is_of_another(self._counted_at)
+        is_of_other |= bool(self.driven.failed and self.driven.finished_before_latest)
+        return self.reading.step_is_doubtful or is_of_other or self.has_later_trainer
 
     @property
     def last_save_is_of_later_training(self) -> bool:

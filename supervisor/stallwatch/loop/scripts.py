@@ -116,6 +116,16 @@ class Scripts:
         failed, last = self.failed, self.last_training
         return bool(failed and last and failed.how and last.how == "clean" and failed.last_number < last.number)
 
+    def step_is_of_another(self, counted_at: float) -> bool:
+        """Whether a script before or after the failed one has made the last count. Ranks run side by side."""
+        failed, last = self.failed, self.last_training
+        if failed is None:
+            return False
+        if failed.began > counted_at and any(each.stepped and each.last_number < failed.number for each in self._all):
+            return True
+        ended = failed.last_number if failed.how else failed.worked_at or math.inf
+        return bool(last and last.how == "clean" and ended < last.number)
+
     def failed_before(self, error: str, alive: Collection[tuple[str, int]]) -> Script | None:
         """Return a training that had failed or been killed when the last script began, if `error` is of the last."""
         training = self.last_training
