@@ -128,14 +128,14 @@ def test_a_script_that_a_driver_runs_after_the_training_has_no_step(bench):
     assert bench.report()["incidents"][0]["step"] is None
 
 
-@pytest.mark.parametrize("is_saved_again", [False, True])
-def test_a_restart_that_leaves_the_final_model_torn_is_no_success(bench, is_saved_again):
+@pytest.mark.parametrize(("is_saved_again", "folder"), [(False, "run"), (True, "run"), (True, "new_run")])
+def test_a_restart_that_leaves_the_final_model_torn_is_no_success(bench, is_saved_again, folder):
     source = f"""
         if not ATTEMPT:
             print("step 24 loss 0.5", flush=True), save("run/model_24.pth", step=24)
             Path("run/model_final.pth").write_bytes(Path("run/model_24.pth").read_bytes()[:60])
             time.sleep(0.1), die()
-        {is_saved_again} and save("run/model_final.pth", step=24)
+        {is_saved_again} and save("{folder}/model_final.pth", step=24)
     """
     assert run(bench, source) == (0 if is_saved_again else 1)
     assert ("model_final.pth is torn" in bench.read("err")) != is_saved_again

@@ -29,11 +29,12 @@ def latest_unread(run: Run) -> tuple[str, float]:
 
 
 def torn_final_save(run: Run) -> str:
-    """Return a final model that an earlier attempt left torn and the last has not written again, or ""."""
+    """Return a final model that an earlier attempt left torn, if the last has saved none in any folder, or ""."""
     finals = (each for each in run.saves.written if names.FINISHED.search(os.path.basename(each.pattern)))
     times = {path: time for each in finals for path, time in files_of(each, run).items() if names.is_state_file(path)}
-    old = (path for path, time in times.items() if time < run.attempts[-1].started)
-    return next((path for path in old if not best_models.is_sound(path)), "")
+    if any(time >= run.attempts[-1].started for time in times.values()):
+        return ""
+    return next((path for path in times if not best_models.is_sound(path)), "")
 
 
 def _latest_files(run: Run, apart_from: Sequence[str]) -> Iterator[tuple[WrittenPath, str]]:
