@@ -12,6 +12,7 @@ import sys
 import time
 
 from . import channel, frames, imports, offers, optimizers, overwrites, ranks, script, stores
+from .stores import is_within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,9 +38,9 @@ class GivenCheckpoint:
         self._has_held = False
 
     def on_read(self, path: str) -> None:
-        path = os.path.realpath(path)
+        """Note that the file at this real path is opened for reading."""
         is_own_save = self._began is None and overwrites.has_written(path)  # as when it is copied to a best model
-        self._read_at = self._work() if _is_within(path, self._path) and not is_own_save else None
+        self._read_at = self._work() if is_within(path, self._path) and not is_own_save else None
         if self._read_at and self._is_argument:  # with the variable, a fold may just look at whose it is
             self.on_load(None)
 
@@ -72,8 +73,8 @@ class GivenCheckpoint:
         saves = [os.path.realpath(each) for each in os.environ.get("STALLWATCH_FINISHED", "").splitlines()]
         homes = [os.path.dirname(each) for each in saves]
         # Trainings that share a directory are told apart only by whole names.
-        places = [save if _is_within(self._path, home) else home for save, home in zip(saves, homes)]
-        return any(_is_within(path, place) and not _is_within(self._path, place) for place in places)
+        places = [save if is_within(self._path, home) else home for save, home in zip(saves, homes)]
+        return any(is_within(path, place) and not is_within(self._path, place) for place in places)
 
     def _check_earlier_processes(self) -> None:
         """Hold a script that takes the argument after the same script, with other words, has trained from it."""
@@ -131,7 +132,3 @@ def _within_shared_call(load: _Stack, training: _Stack) -> _Stack:
 def _name_of(site: _Stack) -> str:
     code, line = site[0]
     return f"{os.path.basename(code.co_filename)}:{line}"
-
-
-def _is_within(path: str, top: str) -> bool:
-    return f"{path}/".startswith(f"{top}/")

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from . import calls, channel, frames, imports, occasions, offers, optimizers, overwrites
+from . import calls, channel, frames, imports, occasions, offers, optimizers, overwrites, stores
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -135,9 +135,11 @@ def _note(name: str, how: str, truncates: bool = False) -> None:
         return
     try:
         if how == "read":
-            _report_load(os.path.realpath(name))
+            path = os.path.realpath(name)
+            if not _has_loaded:
+                _report_load(path)
             if _given:
-                _given.on_read(name)
+                _given.on_read(path)
             return
         if _given and how != "mkdir":
             _given.on_save(os.path.abspath(name))
@@ -151,8 +153,8 @@ def _note(name: str, how: str, truncates: bool = False) -> None:
 
 def _report_load(path: str) -> None:
     global _has_loaded
-    is_checkpoint = f"{path}/".startswith(os.path.realpath(_checkpoint) + "/")
-    if is_checkpoint and not (_has_loaded or overwrites.has_written(path)) and os.path.exists(path):
+    is_checkpoint = stores.is_within(path, os.path.realpath(_checkpoint))
+    if is_checkpoint and not overwrites.has_written(path) and os.path.exists(path):
         _has_loaded = True
         channel.notify("loaded", checkpoint=_checkpoint)
 

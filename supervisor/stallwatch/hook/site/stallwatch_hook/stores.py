@@ -18,6 +18,10 @@ def ancestors(directory: str) -> list[str]:
     return [directory] if parent == directory else [directory, *ancestors(parent)]
 
 
+def is_within(path: str, top: str) -> bool:
+    return f"{path}/".startswith(f"{top}/")
+
+
 def places(directory: str, cwd: str) -> list[str]:
     """List the directories that could hold a store for files in `directory`, the best first.
 
