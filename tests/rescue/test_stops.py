@@ -125,3 +125,33 @@ def test_a_supervisor_that_is_killed_in_a_rescue_is_succeeded(bench):
     wait_for(lambda: 17 in saved(bench))
     assert start(bench).wait(120) == 0
     assert bench.read("began-1") == "17"
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_loaded"), [({}, True), ({"mode": "observe"}, False), ({"checkpoints__rescue": "false"}, False)]
+)
+def test_a_job_that_is_not_to_be_rescued_runs_none_of_the_bookkeeping(bench, settings, is_loaded):
+    job = bench.script("""
+        import stallwatch, sys
+        stallwatch.on_rescue(print)
+        note("loaded", "stallwatch_hook.rescue.keeper" in sys.modules)
+    """)
+    assert (bench.run(job, **settings), bench.read("loaded")) == (0, str(is_loaded))
+
+
+@pytest.mark.torch
+def test_a_release_that_lacks_a_private_call_is_declined_and_trains_on(bench):
+    job = bench.script("""
+        import torch
+        from transformers import Trainer, TrainingArguments
+
+        class Model(torch.nn.Linear):
+            def forward(self, rows):
+                return {"loss": super().forward(rows).square().mean()}
+
+        del Trainer._save_rng_state
+        arguments = TrainingArguments("run", max_steps=3, save_strategy="no", report_to="none", use_cpu=True)
+        note("steps", Trainer(Model(2, 1), arguments, train_dataset=[{"rows": torch.ones(2)}]).train().global_step)
+    """)
+    assert (bench.run(job, stall__startup=600, stall__after=600), bench.read("steps")) == (0, "3")
+    assert "cannot be rescued" in bench.read("err") and "has no _save_rng_state" in bench.read("err")
